@@ -50,6 +50,38 @@ def test_operands_outside_the_range_of_float16(w, magnitude, device):
         check_product(out, x, weight, tensor_cores=device == "cuda")
 
 
+@pytest.mark.parametrize("m", [1, 3, 20])
+@pytest.mark.parametrize("w", ["int8", "fp8_group", "fp8_e5m2", "nf4", "mxfp8", "mxfp6", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(("x_size", "w_size"), [(-146, 100), (80, -139), (120, -120), (-100, 125)])
+def test_extreme_operands_with_an_ordinary_product(x_size, w_size, w, m, device):
+    # Kernels may apply a scale to a sum of codes, which must not change what underflows, rounds or saturates.
+    if device == "cuda":
+        pytest.skip("CUDA has an exception for subnormal operands (docs/cuda.md)")
+    inputs = ProductCase("float", w, (m, 40, 256), values="codes").inputs()
+    x, codes = inputs["x"] * 2.0**x_size, inputs["w"]
+    scale, global_scale = codes.scale, None
+    if codes.format.scale == "e8m0":
+        scale = torch.full_like(scale, max(0, w_size + 127))
+    elif codes.format.scale == "e4m3":
+        global_scale = torch.tensor(2.0**w_size / 3)
+    else:
+        scale = torch.full_like(scale, 2.0**w_size / 3)
+    weight = QTensor(codes.data, scale, w, global_scale=global_scale)
+    x[:, 1:] *= torch.arange(1, 256) % 97 == 0  # Few terms, so that one which is wrong stands out.
+    check_product(qk.linear(x, weight), x, weight)
+
+
+@pytest.mark.parametrize("w", ["fp8", "mxfp8", "nf4", "nvfp4"])
+def test_a_nan_weight_row_spoils_no_other(w, device):
+    # K ends inside a vector, so that kernels read on into the next row.
+    inputs = ProductCase("float", "float", (2, 70, 80)).inputs()
+    inputs["w"][1::2, 0] = math.nan
+    weight = reference.quantize(inputs["w"], w, scale=2.0**-4)
+    out = qk.linear(inputs["x"].to(device), weight.to(device))
+    assert out[:, ::2].isfinite().all() and out[:, 1::2].isnan().all()
+    check_product(out, inputs["x"], weight, tensor_cores=device == "cuda")
+
+
 @pytest.mark.parametrize("shape", [(40,), (2, 3, 40), (2, 0, 40)])
 @pytest.mark.parametrize("format", [None, "int8", "mxfp4"])
 def test_leading_dimensions_are_kept(shape, format, device):
@@ -91,4 +123,13 @@ def test_thread_count_changes_no_bit_of_an_int8_product(m):
     inputs = ProductCase("int8", "int8", (m, 515, 1100), values="codes", bias=True).inputs()
     expected = reference.linear(**inputs)
     for threads in (1, 2, 5, 16):
+        assert_same_bits(on_threads(qk.linear, threads)(**inputs), expected)
+
+
+@pytest.mark.parametrize("w", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("m", [1, 5, 40])
+def test_a_float_product_has_the_same_bits_however_threads_share_it(m, w):
+    inputs = ProductCase("float", w, (m, 2051, 1100), values="codes", bias=True).inputs()
+    expected = on_threads(qk.linear, 1)(**inputs)
+    for threads in (2, 2, 5, 16):
         assert_same_bits(on_threads(qk.linear, threads)(**inputs), expected)

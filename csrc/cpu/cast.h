@@ -98,19 +98,22 @@ class CastPlan {
   void for_each_tile(const Body& body) const {
     const Layout& layout = cast_.layout;
     if (tiling_.count == 0) return;
-    share(device_, workers_, tiling_.count, [&](int64_t worker, int64_t begin, int64_t end) {
-      int64_t across = begin % tiling_.across, down = begin / tiling_.across;
-      for (int64_t tile = begin; tile < end; ++tile) {
-        const int64_t band = tiling_.per_band == 1 ? down : down / tiling_.per_band;
-        const int64_t row = band * layout.block_rows + (down - band * tiling_.per_band) * tiling_.rows;
-        const int64_t end_row = std::min({row + tiling_.rows, (band + 1) * layout.block_rows, layout.rows});
-        const int64_t col = across * tiling_.cols;
-        if (row < end_row)
-          body(worker, band, row, end_row, Span(layout, col, std::min(tiling_.cols, layout.cols - col)));
-        if (++across == tiling_.across) across = 0, ++down;
-      }
-      finish_stores();
-    });
+    share(device_, workers_, tiling_.count, grain_for(tiling_.rows * tiling_.cols),
+          [&](int64_t worker, int64_t begin, int64_t end) {
+            int64_t across = begin % tiling_.across, down = begin / tiling_.across;
+            for (int64_t tile = begin; tile < end; ++tile) {
+              const int64_t band = tiling_.per_band == 1 ? down : down / tiling_.per_band;
+              const int64_t row = band * layout.block_rows + (down - band * tiling_.per_band) * tiling_.rows;
+              const int64_t end_row =
+                  std::min({row + tiling_.rows, (band + 1) * layout.block_rows, layout.rows});
+              const int64_t col = across * tiling_.cols;
+              if (row < end_row)
+                body(worker, band, row, end_row,
+                     Span(layout, col, std::min(tiling_.cols, layout.cols - col)));
+              if (++across == tiling_.across) across = 0, ++down;
+            }
+            finish_stores();
+          });
   }
 
   // The span's values, smoothed.

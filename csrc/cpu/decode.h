@@ -46,20 +46,6 @@ struct GeneralDecoder {
   }
 };
 
-// Two vectors at once, which for some decoders takes fewer instructions. 4-bit codes come as their even
-// columns and then their odd ones.
-template <class Decoder>
-QK_INLINE Pair decode_pair(const Decoder& decoder, const uint8_t* p) {
-  return {decoder(p), decoder(p + kLanes * Decoder::kBits / 8)};
-}
-
-QK_INLINE Pair decode_pair(const E4m3Decoder&, const uint8_t* p) { return load_e4m3_pair(p); }
-
-QK_INLINE Pair decode_pair(const TableDecoder& decoder, const uint8_t* p) {
-  const I bytes = load_u8(p);
-  return {lookup(decoder.values, bytes), lookup(decoder.values, bytes >> 4)};
-}
-
 // A quantized matrix, ready to be read.
 class Reader {
  public:

@@ -23,16 +23,17 @@ class DequantizePlan {
     const Reader reader(problem_.q);
     const Layout& layout = reader.q.layout;
     const DType dtype = problem_.out_dtype;
-    share(device_, workers_, layout.rows * spans_, [&](int64_t worker, int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t row = task / spans_, col = task % spans_ * kSpan, first = row * layout.cols + col;
-        const Span span(layout, col, std::min(kSpan, layout.cols - col));
-        const bool direct = is_buffer(dtype, span.count);
-        float* values = direct ? static_cast<float*>(problem_.out) + first : values_[worker];
-        reader.read(row, span, finite_max(dtype), multipliers_[worker], values, kSpan);
-        if (!direct) write_row(values, span.count, problem_.out, dtype, first);
-      }
-    });
+    share(device_, workers_, layout.rows * spans_, grain_for(std::min(kSpan, layout.cols)),
+          [&](int64_t worker, int64_t begin, int64_t end) {
+            for (int64_t task = begin; task < end; ++task) {
+              const int64_t row = task / spans_, col = task % spans_ * kSpan, first = row * layout.cols + col;
+              const Span span(layout, col, std::min(kSpan, layout.cols - col));
+              const bool direct = is_buffer(dtype, span.count);
+              float* values = direct ? static_cast<float*>(problem_.out) + first : values_[worker];
+              reader.read(row, span, finite_max(dtype), multipliers_[worker], values, kSpan);
+              if (!direct) write_row(values, span.count, problem_.out, dtype, first);
+            }
+          });
   }
 
  private:

@@ -30,16 +30,17 @@ class FusedCastPlan {
   void run() {
     rows_.begin();
     if (caster_) caster_->begin(0);
-    share(device_, workers_, layout_.rows, [&](int64_t worker, int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        const float* values = rows_.evaluate(worker, row);
-        if (caster_) {
-          quantize_row(worker, row, values);
-        } else {
-          memcpy(values_ + row * layout_.cols, values, layout_.cols * sizeof(float));
-        }
-      }
-    });
+    share(device_, workers_, layout_.rows, grain_for(layout_.cols),
+          [&](int64_t worker, int64_t begin, int64_t end) {
+            for (int64_t row = begin; row < end; ++row) {
+              const float* values = rows_.evaluate(worker, row);
+              if (caster_) {
+                quantize_row(worker, row, values);
+              } else {
+                memcpy(values_ + row * layout_.cols, values, layout_.cols * sizeof(float));
+              }
+            }
+          });
     caster_ ? caster_->finish() : second_pass_->run();
   }
 

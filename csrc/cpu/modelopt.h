@@ -181,6 +181,7 @@ struct BlockCastPlan {
   void run() const {
     const int64_t groups = p.rows * ceil_div(p.cols, kLanes * p.block);
     share(device, workers_for(device, p.rows * p.cols, groups), groups,
+          grain_for(std::min<int64_t>(p.cols, kLanes * p.block)),
           [&](int64_t, int64_t first, int64_t end) { cast_groups(p, first, end); });
   }
 };

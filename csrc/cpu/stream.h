@@ -47,7 +47,7 @@ struct StreamPlan {
 
   void run() const {
     const int64_t vectors = ceil_div(problem.count, kLanes);
-    share(device, workers_for(device, problem.count, vectors), vectors,
+    share(device, workers_for(device, problem.count, vectors), vectors, grain_for(kLanes),
           [&](int64_t, int64_t first, int64_t end) {
             stream(problem, first * kLanes, std::min(end * kLanes, problem.count));
           });

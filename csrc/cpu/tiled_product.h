@@ -23,9 +23,9 @@ class TiledProduct {
     const int64_t cost = static_cast<int64_t>(std::min(1e18, 1.0 * p.m * p.n * (words_ + 16) / 16));
     workers_ = workers_for(device, cost, groups * vectors);
     // Splitting n reads the weight once between all workers. Only a narrow weight leaves some to split m.
-    n_parts_ = std::min(workers_, ceil_div(groups, 2));
-    m_parts_ = workers_ / n_parts_;
-    workers_ = n_parts_ * m_parts_;
+    const int64_t n_parts = std::min(workers_, ceil_div(groups, 2));
+    m_parts_ = workers_ / n_parts;
+    workers_ = n_parts * m_parts_;
 
     // If a worker's rows of x stay in L2, the weight streams past them. Words that are the codes themselves
     // cost nothing to make again, so those rows are limited to fit. Otherwise a decoded block stays and x
@@ -60,20 +60,22 @@ class TiledProduct {
     for (int64_t first = 0; first < p_.m; first += slab) {
       const int64_t vectors = ceil_div(std::min(slab, p_.m - first), kLanes);
       const int64_t packers = std::min(workers_, workers_for(device_, vectors * kLanes * words_, vectors));
-      share(device_, packers, vectors, [&](int64_t worker, int64_t begin, int64_t end) {
+      share(device_, packers, vectors, 1, [&](int64_t worker, int64_t begin, int64_t end) {
         for (int64_t vector = begin; vector < end; ++vector) pack(x, worker, first, vector, vectors);
       });
-      share(device_, workers_, workers_, [&](int64_t worker, int64_t, int64_t) {
-        const int64_t part = worker % n_parts_, in_slab = worker / n_parts_ * block_rows_;
-        const int64_t rows = std::min(block_rows_, p_.m - first - in_slab);
-        const int64_t begin = groups * part / n_parts_ * kGroup,
-                      end = groups * (part + 1) / n_parts_ * kGroup;
-        for (int64_t col = begin; col < end && rows > 0; col += block_cols_) {
-          const int64_t cols = std::min(block_cols_, end - col);
-          multiply_block(w, worker, first + in_slab, in_slab, rows, col, cols);
-          write_block(worker, first + in_slab, in_slab, rows, col, cols);
-        }
-      });
+      // A task is a group of weight rows against one part of the slab.
+      share(device_, workers_, m_parts_ * groups, block_cols_ / kGroup,
+            [&](int64_t worker, int64_t task, int64_t end) {
+              while (task < end) {
+                const int64_t in_slab = task / groups * block_rows_, col = task % groups * kGroup;
+                const int64_t rows = std::min(block_rows_, p_.m - first - in_slab);
+                if (rows <= 0) return;
+                const int64_t cols = std::min({block_cols_, (end - task) * kGroup, groups * kGroup - col});
+                multiply_block(w, worker, first + in_slab, in_slab, rows, col, cols);
+                write_block(worker, first + in_slab, in_slab, rows, col, cols);
+                task += cols / kGroup;
+              }
+            });
     }
   }
 
@@ -189,10 +191,10 @@ class TiledProduct {
     }
   }
 
-  // What x's bias added to the sums of kLanes weight rows. A worker finds it in the first slab, while those
+  // What x's bias added to the sums of kLanes weight rows. It is found in the first slab, while those
   // rows are in the cache.
-  U weight_excess(int64_t worker, int64_t col, bool is_first_slab) const {
-    uint32_t* kept = excess_[worker / n_parts_] + col;
+  U weight_excess(int64_t part, int64_t col, bool is_first_slab) const {
+    uint32_t* kept = excess_[part] + col;
     if (is_first_slab) {
       U lanes[kLanes];
       for (int r = 0; r < kLanes; ++r)
@@ -206,8 +208,9 @@ class TiledProduct {
                    int64_t cols) const {
     for (int64_t j = 0; j < std::min(cols, p_.n - col); j += kLanes) {
       const Epilogue epilogue(p_, col + j);
-      const U excess =
-          kExact && kDotIsBiased ? weight_excess(worker, col + j, row < block_rows_ * m_parts_) : U{};
+      const U excess = kExact && kDotIsBiased
+                           ? weight_excess(in_slab / block_rows_, col + j, row < block_rows_ * m_parts_)
+                           : U{};
       for (int64_t i = 0; i < rows; i += kLanes) {
         U square[kLanes];
         QK_UNROLL
@@ -222,7 +225,7 @@ class TiledProduct {
   const Product& p_;
   const Device& device_;
   const int64_t words_;
-  int64_t workers_, n_parts_, m_parts_;
+  int64_t workers_, m_parts_;
   bool streams_weight_;
   int64_t block_rows_, block_cols_, block_words_;
   uint32_t* x_;

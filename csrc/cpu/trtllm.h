@@ -36,9 +36,10 @@ class RowCastPlan {
 
   void run() const {
     if (norm_) norm_->begin();
-    share(device_, workers_, problem_.rows, [&](int64_t worker, int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) quantize_row(worker, row);
-    });
+    share(device_, workers_, problem_.rows, grain_for(problem_.cols),
+          [&](int64_t worker, int64_t begin, int64_t end) {
+            for (int64_t row = begin; row < end; ++row) quantize_row(worker, row);
+          });
   }
 
  private:

@@ -14,6 +14,8 @@ constexpr int kLanes = QK_LANES;
 using F = float __attribute__((vector_size(4 * kLanes)));
 using I = int32_t __attribute__((vector_size(4 * kLanes)));
 using U = uint32_t __attribute__((vector_size(4 * kLanes)));  // For logical shifts and sums that may wrap.
+using H = int16_t __attribute__((vector_size(4 * kLanes)));   // Two to a lane.
+using UH = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class V>
 QK_INLINE V load(const void* from) {
@@ -32,6 +34,14 @@ QK_INLINE const uint8_t* offset(const void* base, int64_t bytes) {
 }
 QK_INLINE uint8_t* offset(void* base, int64_t bytes) { return static_cast<uint8_t*>(base) + bytes; }
 
+// For unrolled loops. Given a plain sum, GCC keeps a pointer for each iteration, and spills them to vector
+// registers.
+template <class T>
+QK_INLINE void advance(T*& pointer, int64_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
 QK_INLINE uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
 // Into L2, or L1 for a line about to be written. The address may lie past the end of an array, so it is not
@@ -39,6 +49,11 @@ QK_INLINE uintptr_t address(const void* pointer) { return reinterpret_cast<uintp
 template <bool kToWrite = false>
 QK_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(address(base) + bytes), kToWrite, kToWrite ? 3 : 2);
+}
+
+// Into L1, for a line that is read within the next few hundred nanoseconds.
+QK_INLINE void prefetch_near(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address(base) + bytes), 0, 3);
 }
 
 QK_INLINE F to_float(I value) { return __builtin_convertvector(value, F); }
@@ -117,10 +132,6 @@ QK_INLINE void transpose(U (&rows)[kLanes]) {
   for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   if constexpr (kWidth > 2) transpose<kWidth / 2>(rows);
 }
-
-struct Pair {
-  F first, second;
-};
 
 // Sixteen floats that `lookup` can index.
 struct Table {

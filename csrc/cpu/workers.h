@@ -84,26 +84,69 @@ class StandardFloats {
 
 // Waking a thread costs about as much as casting this many elements.
 constexpr int64_t kElementsPerWorker = 1 << 14;
+constexpr int64_t kMostWorkers = 256;
 
 QK_INLINE int64_t workers_for(const Device& device, int64_t elements, int64_t tasks) {
-  return std::max<int64_t>(1, std::min({device.threads, elements / kElementsPerWorker, tasks}));
+  return std::max<int64_t>(1, std::min({device.threads, kMostWorkers, elements / kElementsPerWorker, tasks}));
 }
 
-// Calls `body(worker, begin, end)` with each worker's share of [0, count).
+// One worker's part of the tasks. It works from the front, and others help from the back.
+struct alignas(64) Portion {
+  std::atomic<int64_t> left, back;
+
+  // How many tasks the caller now has: about half of those left, in whole grains if it can be.
+  int64_t claim(int64_t grain) {
+    for (int64_t count = left.load(std::memory_order_relaxed); count > 0;) {
+      const int64_t taken = count < 2 * grain ? count : count / (2 * grain) * grain;
+      if (left.compare_exchange_weak(count, count - taken, std::memory_order_relaxed)) return taken;
+    }
+    return 0;
+  }
+};
+
+// Covers [0, count) with calls to `body(worker, begin, end)`, of `grain` tasks or more where a portion has
+// that many. Which worker gets which tasks varies from run to run, so no result may depend on it.
+//
+// Cores seldom run at one speed: some share a physical core, and some are of a slower kind. Each worker
+// starts on an equal portion, which may still be in its cache from the last call, and then helps its
+// neighbours.
 template <class Body>
-void share(const Device& device, int64_t workers, int64_t count, const Body& body) {
+void share(const Device& device, int64_t workers, int64_t count, int64_t grain, const Body& body) {
+  if (workers == 1) return body(0, 0, count);
   struct Context {
     const Body& body;
-    int64_t workers, count;
+    int64_t workers, count, grain;
+    Portion* portions;
 
     static void work(int64_t first, int64_t end, void* self) {
-      const Context& c = *static_cast<const Context*>(self);
+      constexpr int64_t kNeighbours = 3;  // Each one asked costs a cache miss.
+      const Context c = *static_cast<const Context*>(self);
       const StandardFloats standard;
-      for (int64_t i = first; i < end; ++i) c.body(i, c.count * i / c.workers, c.count * (i + 1) / c.workers);
+      for (int64_t worker = first; worker < end; ++worker) {
+        int64_t front = c.count * worker / c.workers;
+        for (int64_t i = 0; i <= std::min(kNeighbours, c.workers - 1); ++i) {
+          Portion& portion = c.portions[(worker + i) % c.workers];
+          while (const int64_t taken = portion.claim(c.grain)) {
+            const int64_t stop = i == 0 ? front += taken : portion.back.fetch_sub(taken);
+            c.body(worker, stop - taken, stop);
+          }
+        }
+      }
     }
-  } context{body, workers, count};
-  if (workers == 1) return Context::work(0, 1, &context);
+  };
+  Portion portions[kMostWorkers];
+  for (int64_t i = 0; i < workers; ++i) {
+    const int64_t begin = count * i / workers, end = count * (i + 1) / workers;
+    portions[i].left.store(end - begin, std::memory_order_relaxed);
+    portions[i].back.store(end, std::memory_order_relaxed);
+  }
+  Context context{body, workers, count, grain, portions};
   device.parallel(workers, Context::work, &context);
+}
+
+// The grain for tasks of this many elements each.
+QK_INLINE int64_t grain_for(int64_t elements) {
+  return ceil_div(kElementsPerWorker, std::max<int64_t>(1, elements));
 }
 
 }  // namespace

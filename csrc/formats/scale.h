@@ -67,16 +67,21 @@ QK_INLINE F checked_scale(F given) {
   return ((given > 0.0f) & (given <= kFloatMax)) ? given : nan_of<F>();
 }
 
+// The bits of the power of two that a byte stands for. Byte 0 is 2^-127, a subnormal, and NaN's byte gives
+// Inf.
+template <class I>
+QK_INLINE I e8m0_power(I stored) {
+  return max_of(stored << 23, splat<I>(0x00400000));
+}
+
 // What a decoded code is multiplied by. `global` matters to e4m3 scales only.
 template <class F>
 QK_INLINE F multiplier(Bits<F> stored, const Layout& layout, float global) {
-  using I = Bits<F>;
   constexpr Element e4m3 = kE4m3;
   if (layout.scale == ScaleKind::fp32) return bit_cast<F>(stored);
   if (layout.scale == ScaleKind::e4m3)
     return clamp(decode_float<F>(stored, e4m3) * global, -kFloatMax, kFloatMax);
-  const I power = max_of(stored << 23, splat<I>(0x00400000));  // Byte 0 is 2^-127, a subnormal.
-  const F scale = stored == 0xFF ? nan_of<F>() : bit_cast<F>(power);
+  const F scale = stored == 0xFF ? nan_of<F>() : bit_cast<F>(e8m0_power(stored));
   return layout.element.kind == ElementKind::integer ? scale * e8m0_code_unit(layout.element) : scale;
 }
 

@@ -61,21 +61,22 @@ QK_INLINE I load_u6(const uint8_t* p) {
 }
 
 QK_INLINE F load_half(const uint8_t* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
+QK_INLINE F widen_halves(UH v, bool upper) {
+  return _mm512_cvtph_ps(upper ? _mm512_extracti64x4_epi64(__m512i(v), 1)
+                               : _mm512_castsi512_si256(__m512i(v)));
+}
 QK_INLINE void store_half(uint8_t* p, F v) { store(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
 QK_INLINE F load_e5m2(const uint8_t* p) {
   return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load<__m128i>(p)), 8));
 }
-QK_INLINE Pair widen_e4m3(__m256i codes) {  // As in avx2.cpp.
-  const __m512i moved = _mm512_slli_epi16(_mm512_cvtepi8_epi16(codes), 7);
-  const __m512i carried = _mm512_add_epi16(moved, _mm512_set1_epi16(0x80));
-  const __m512i halves = _mm512_ternarylogic_epi32(moved, carried, _mm512_set1_epi16(0x4000), 0x78);
-  return {_mm512_cvtph_ps(_mm512_castsi512_si256(halves)),
-          _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))};
+QK_INLINE F load_e4m3(const uint8_t* p) {  // As in avx2.cpp.
+  const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(p)), 7);
+  return _mm512_cvtph_ps(moved ^
+                         (_mm256_add_epi16(moved, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000)));
 }
-QK_INLINE F load_e4m3(const uint8_t* p) { return widen_e4m3(_mm256_castsi128_si256(load<__m128i>(p))).first; }
-QK_INLINE Pair load_e4m3_pair(const uint8_t* p) { return widen_e4m3(load<__m256i>(p)); }
 
+QK_INLINE F permute(F values, I index) { return _mm512_permutexvar_ps(__m512i(index), values); }
 QK_INLINE F lookup(const Table& table, I index) {
   return _mm512_permutexvar_ps(__m512i(index), table.part[0]);
 }

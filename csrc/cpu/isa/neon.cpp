@@ -47,6 +47,9 @@ QK_INLINE I load_u6(const uint8_t* p) { return splat<I>(load<uint16_t>(p) | p[2]
 QK_INLINE F from_half(uint16x4_t bits) { return F(vcvt_f32_f16(vreinterpret_f16_u16(bits))); }
 
 QK_INLINE F load_half(const uint8_t* p) { return from_half(load<uint16x4_t>(p)); }
+QK_INLINE F widen_halves(UH v, bool upper) {
+  return from_half(upper ? vget_high_u16(uint16x8_t(v)) : vget_low_u16(uint16x8_t(v)));
+}
 QK_INLINE void store_half(uint8_t* p, F v) { store(p, vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v)))); }
 
 QK_INLINE F load_e5m2(const uint8_t* p) { return from_half(vget_low_u16(vshll_n_u8(load_4_bytes(p), 8))); }
@@ -54,8 +57,10 @@ QK_INLINE F load_e4m3(const uint8_t* p) {  // As in avx2.cpp.
   const uint16x4_t moved = vshl_n_u16(widen_signed(p), 7);
   return from_half(moved ^ ((moved + vdup_n_u16(0x80)) & vdup_n_u16(0x4000)));
 }
-QK_INLINE Pair load_e4m3_pair(const uint8_t* p) { return {load_e4m3(p), load_e4m3(p + kLanes)}; }
 
+QK_INLINE F permute(F values, I index) {
+  return F(gather_bytes(I(values), U(index * 0x04040404 + 0x03020100)));
+}
 QK_INLINE F lookup(const Table& table, I index) {
   const uint8x16x4_t bytes{{uint8x16_t(table.part[0]), uint8x16_t(table.part[1]), uint8x16_t(table.part[2]),
                             uint8x16_t(table.part[3])}};

@@ -47,19 +47,25 @@ QK_INLINE I load_u6(const uint8_t* p) {
 }
 
 QK_INLINE F load_half(const uint8_t* p) { return decode_half<F>(load_u16(p)); }
+QK_INLINE F widen_halves(UH v, bool upper) { return load_half(offset(&v, upper ? 2 * kLanes : 0)); }
 QK_INLINE void store_half(uint8_t* p, F v) { store_u16(p, encode_half(v)); }
 
 // An e5m2 code is the top byte of an fp16. An e4m3 code moved into an fp16 means 2^-8 of its value, and that
 // is what load_e4m3 returns.
 QK_INLINE F load_e5m2(const uint8_t* p) { return decode_float<F>(load_u8(p), kE5m2); }
 QK_INLINE F load_e4m3(const uint8_t* p) { return decode_float<F>(load_u8(p), kE4m3) * 0x1p-8f; }
-QK_INLINE Pair load_e4m3_pair(const uint8_t* p) { return {load_e4m3(p), load_e4m3(p + kLanes)}; }
+
+// Each index is below kLanes.
+QK_INLINE F permute(F v, I index) { return F{v[index[0]], v[index[1]], v[index[2]], v[index[3]]}; }
 
 // Only the low four bits of an index count.
 QK_INLINE F lookup(const Table& table, I index) {
   const auto at = [&](int lane) { return load<float>(offset(&table, 4 * (index[lane] & 15))); };
   return F{at(0), at(1), at(2), at(3)};
 }
+
+// Where shuffling bytes is much quicker than `lookup`, a file also defines QK_BYTE_PLANES and the class that
+// avx2.cpp describes.
 
 // The int8 product. A lane holds kDotDepth values, which load_dot reads, and `dot` adds each lane's products
 // to its sum. If kDotIsBiased, it takes `a` as unsigned bytes, which callers make by adding 128.

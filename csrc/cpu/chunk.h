@@ -1,0 +1,79 @@
+// Decoding a whole register of codes at once, into vectors whose columns come in whatever order is cheapest.
+//
+// A dot product does not care about the order, so long as x is put in the same one.
+#pragma once
+
+#include "cpu/decode.h"
+
+namespace qk::cpu {
+namespace {
+
+// A chunk is kParts vectors of codes. `chunk(codes, part)` decodes one, divided by kFactor, and leaves it to
+// the compiler to share work between the parts. `column(part, lane)` says where in the chunk a value belongs.
+//
+// If blocks are multiples of kLeastBlock, each lane stays in one block for kPartsPerScale parts in a row.
+template <class Decoder>
+struct PlainChunk {
+  static constexpr int kBits = Decoder::kBits, kParts = 4, kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
+  static constexpr float kFactor = Decoder::kFactor;
+  static constexpr int column(int part, int lane) { return part * kLanes + lane; }
+
+  Decoder decoder;
+
+  QK_INLINE F operator()(const uint8_t* p, int part) const { return decoder(p + part * kLanes * kBits / 8); }
+};
+
+// FP8 goes through fp16: the even bytes and the odd ones each make a register of halves.
+template <class Decoder>
+struct Fp8Chunk {
+  static constexpr int kBits = 8, kParts = 4, kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
+  static constexpr float kFactor = Decoder::kFactor;
+  static constexpr int column(int part, int lane) { return part / 2 * 2 * kLanes + 2 * lane + part % 2; }
+
+  QK_INLINE F operator()(const uint8_t* p, int part) const {
+    const UH upper = part % 2 ? load<UH>(p) : load<UH>(p) << 8;
+    if constexpr (std::is_same_v<Decoder, E5m2Decoder>) return widen_halves(upper & 0xFF00, part / 2);
+    // As load_e4m3 in isa/avx2.cpp. The xor also clears the seven bits left from the lower byte.
+    const UH moved = UH(H(upper) >> 1);
+    return widen_halves(moved ^ ((moved + 0x80) & 0x407F), part / 2);
+  }
+};
+
+// Each lane keeps the eight codes that it loaded, and takes its own block's scale.
+template <class Lookup>
+struct NibbleChunk {
+  static constexpr int kBits = 4, kParts = 8, kPartsPerScale = 8, kLeastBlock = 8;
+  static constexpr float kFactor = 1;
+  static constexpr int column(int part, int lane) { return 8 * lane + part; }
+
+  Lookup entries;
+
+  QK_INLINE F operator()(const uint8_t* p, int part) const { return entries(load<U>(p), part); }
+};
+
+struct NibbleLookup {
+  Table table;
+  QK_INLINE F operator()(U words, int nibble) const { return lookup(table, I(words >> 4 * nibble)); }
+};
+
+// Calls `use` with the quickest chunk for the decoder's codes.
+template <class Decoder, class Use>
+QK_INLINE void with_chunk(const Decoder& decoder, Use use) {
+  if constexpr (std::is_same_v<Decoder, E4m3Decoder> || std::is_same_v<Decoder, E5m2Decoder>) {
+    use(Fp8Chunk<Decoder>{});
+  } else if constexpr (std::is_same_v<Decoder, TableDecoder>) {
+#ifdef QK_BYTE_PLANES
+    I low_halves{};
+    for (const F part : decoder.values.part) low_halves |= bits_of(part) & 0xFFFF;
+    if (reduce<Max>(low_halves) == 0) return use(NibbleChunk<BytePlanes<2>>{BytePlanes<2>(decoder.values)});
+    use(NibbleChunk<BytePlanes<4>>{BytePlanes<4>(decoder.values)});
+#else
+    use(NibbleChunk<NibbleLookup>{{decoder.values}});
+#endif
+  } else {
+    use(PlainChunk<Decoder>{decoder});
+  }
+}
+
+}  // namespace
+}  // namespace qk::cpu

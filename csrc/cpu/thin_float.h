@@ -1,0 +1,232 @@
+// The product for a few rows of x, in fp32.
+//
+// The quick way sums code × x over part of a block and scales that sum, which saves a multiply for each
+// weight. The plain way decodes a weight row as dequantize would. It takes the rows and formats that the
+// quick way cannot, and any sum that the quick way leaves as Inf or NaN.
+#pragma once
+
+#include "cpu/chunk.h"
+#include "cpu/thin_product.h"
+
+namespace qk::cpu {
+namespace {
+
+class ThinFloatProduct {
+ public:
+  ThinFloatProduct(const Product& p, const Device& device, Arena& arena)
+      : p_(p),
+        streams_(p, device, arena),
+        span_(p.w.layout, 0, p.k),
+        words_(round_up(p.k, kLongestChunk)),
+        multiplier_stride_(round_up(scale_capacity(p.w.layout, words_), kLanes)),
+        x_(arena.take<float>(padded_rows(p.m) * words_)),
+        chunked_x_(arena.take<float>(padded_rows(p.m) * words_)),
+        x_multipliers_(arena.take<float>(FloatRows::multiplier_capacity(p, p.k))),
+        multipliers_(arena.take<float>(streams_.workers(), kLanes * multiplier_stride_)),
+        decoded_(arena.take<float>(streams_.workers(), words_)) {}
+
+  void run() const {
+    const FloatRows x(p_);
+    for (int64_t i = 0; i < p_.m; ++i) {
+      memset(x_ + (i + 1) * words_ - kLongestChunk, 0, kLongestChunk * sizeof(float));
+      x.read(i, 0, p_.k, x_multipliers_, x_ + i * words_);
+    }
+    memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * sizeof(float));
+    const Reader w(p_.w);
+    w.with_decoder([&](auto decoder) { with_chunk(decoder, [&](const auto& chunk) { run(w, chunk); }); });
+  }
+
+ private:
+  static constexpr int64_t kLongestChunk = 8 * kLanes;
+  static constexpr int64_t kAhead = 512;  // Bytes to prefetch, in each stream.
+
+  // Scaling last must not change which products underflow or saturate. Lifted by these, no code × x is
+  // subnormal, and a scale under which some code might saturate becomes Inf.
+  static constexpr float kXLift = 0x1p40f, kScaleLift = 0x1p16f;
+  // Below this, dequantize may round code × scale to a subnormal. Under an e8m0 scale that is still exact.
+  static constexpr float kLeastScale = 0x1p-100f;
+
+  template <class Chunk>
+  void run(const Reader& w, const Chunk& chunk) const {
+    const int64_t quick_rows = count_quick_rows<Chunk>();
+    if (quick_rows > 0) arrange_x<Chunk>();
+    streams_.run(nullptr, [&](int64_t worker, const StreamRows& rows, U* sums) {
+      StreamRows quick = rows;
+      while (quick.count > 0 && quick[quick.count - 1] >= quick_rows) --quick.count;
+      F lanes[kMostThinRows][kLanes];
+      if (quick.count > 0) {
+        read_lifted_multipliers(quick, Chunk::kFactor * kScaleLift, multipliers_[worker]);
+        for_each_row_group(p_.m, [&](int64_t row, auto m) {
+          multiply<m()>(chunk, chunked_x_ + row * words_, quick, multipliers_[worker], lanes + row);
+        });
+      }
+      if (!reduce_lanes(lanes, quick.count, rows.count, sums)) multiply_plainly(w, worker, rows, sums);
+    });
+  }
+
+  // Streams from `quick` on get NaN. Returns whether the first `count` are finite for every row of x.
+  bool reduce_lanes(const F (*lanes)[kLanes], int32_t quick, int64_t count, U* sums) const {
+    I top{};
+    for (int64_t i = 0; i < p_.m; ++i) {
+      const F sum = quick > 0 ? reduce_each<Sum>(lanes[i]) * (1 / (kXLift * kScaleLift)) : F{};
+      sums[i] = U(lane_numbers() < quick ? sum : nan_of<F>());
+      top = max_of(top, magnitude_bits(first_lanes(F(sums[i]), count)));
+    }
+    return reduce<Max>(top) < kInfBits;
+  }
+
+  // The quick way takes the rows before this one. A row's last chunk may run into the next row, against zeros
+  // in x, but not off the weight's end.
+  template <class Chunk>
+  int64_t count_quick_rows() const {
+    constexpr int64_t kCols = Chunk::kParts * kLanes;
+    const Layout& layout = p_.w.layout;
+    const bool blocks_suit = span_.blocks == 1 || (!span_.is_ragged() && kCols >> span_.shift() <= kLanes &&
+                                                   span_.block_cols % Chunk::kLeastBlock == 0);
+    if (!blocks_suit || (layout.scale == ScaleKind::e4m3 && std::abs(*p_.w.global_scale) < kLeastScale))
+      return 0;
+    return p_.n + 1 - ceil_div(packed_bytes(round_up(p_.k, kCols), Chunk::kBits), layout.row_bytes);
+  }
+
+  // In the chunks' order, and lifted.
+  template <class Chunk>
+  void arrange_x() const {
+    constexpr int kCols = Chunk::kParts * kLanes;
+    for (int64_t col = 0; col < padded_rows(p_.m) * words_; col += kCols) {
+      const float* __restrict from = x_ + col;
+      float* __restrict to = chunked_x_ + col;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        QK_UNROLL
+        for (int part = 0; part < Chunk::kParts; ++part)
+          to[part * kLanes + lane] = from[Chunk::column(part, lane)] * kXLift;
+      }
+    }
+  }
+
+  // Each row's multipliers times `factor`, with NaN for one that is too small, then zeros to the last chunk's
+  // end.
+  __attribute__((noinline)) void read_lifted_multipliers(const StreamRows rows, float factor,
+                                                         float* out) const {
+    const Layout layout = p_.w.layout;
+    const Span span = span_;
+    const void* scales = p_.w.scale;
+    const int64_t total = layout.row_blocks * layout.col_blocks, stride = multiplier_stride_;
+    const int64_t entries = span.is_regular() ? span.blocks : ceil_div(span.count, kLanes);
+    const auto read = [&](int64_t size, auto convert) {
+      for (int r = 0; r < kLanes; ++r, out += stride) {
+        const int64_t first = (layout.block_rows == 1 ? rows[r] : rows[r] / layout.block_rows) * span.blocks;
+        const int64_t whole = std::min(span.blocks, total - first - kLanes + 1),
+                      ahead = span.blocks * size + 64;
+        int64_t b = 0;
+        for (; b < whole; b += kLanes) {
+          prefetch_near(scales, (first + b) * size + ahead);
+          store(out + b, convert(offset(scales, (first + b) * size)));
+        }
+        if (b < span.blocks) {
+          uint8_t last[sizeof(F)] = {};
+          memcpy(last, offset(scales, (first + b) * size), (span.blocks - b) * size);
+          store(out + b, convert(last));
+        }
+        spread_multipliers(span, out);
+        store(out + entries, F{});
+      }
+    };
+    if (layout.scale == ScaleKind::fp32) {
+      read(4, [factor](const uint8_t* p) {
+        return magnitude_bits(load<F>(p)) < bits_of(kLeastScale) ? nan_of<F>() : load<F>(p) * factor;
+      });
+    } else if (layout.scale == ScaleKind::e8m0) {
+      factor *= e8m0_code_unit(layout.element);
+      read(1, [factor](const uint8_t* p) { return F(e8m0_power(load_u8(p))) * factor; });
+    } else {
+      factor *= E4m3Decoder::kFactor * *p_.w.global_scale;
+      read(1, [factor](const uint8_t* p) { return load_e4m3(p) * factor; });
+    }
+  }
+
+  // Sets lanes[i][r] to lane sums of row i of kM rows of x, times weight row rows[r].
+  template <int kM, class Chunk>
+  __attribute__((noinline)) void multiply(const Chunk chunk, const float* x, const StreamRows rows,
+                                          const float* multipliers, F (*lanes)[kLanes]) const {
+    constexpr int kR = std::min(8, kStreamsAtOnce < kM == 1 ? 1 : 4 >), kCols = Chunk::kParts * kLanes;
+    const int64_t k = p_.k, words = words_, stride = multiplier_stride_, row_bytes = p_.w.layout.row_bytes;
+    const int shift = span_.shift();
+    const I lane_blocks = lane_numbers() * Chunk::column(0, 1) >> std::min(shift, 31);
+    const int64_t step = rows.step * row_bytes;
+    for (int first = 0; first < kLanes; first += kR) {
+      const int64_t count = rows.count - first;
+      const uint8_t* codes = p_.w.data + rows[first] * row_bytes;
+      F sums[kM][kR] = {};
+      for (int64_t col = 0; col < k && count > 0; col += kCols, codes += kCols * Chunk::kBits / 8) {
+        const float* entry = multipliers + first * stride + (col >> shift);
+        const int64_t second = ((col + kCols / 2) >> shift) - (col >> shift);
+        const auto scales = [&](const float* entry, int part) {
+          if constexpr (Chunk::kPartsPerScale == Chunk::kParts) return permute(load<F>(entry), lane_blocks);
+          return splat<F>(entry[part < Chunk::kPartsPerScale ? 0 : second]);
+        };
+        if constexpr (kM == 1) {
+          F xs[Chunk::kParts];
+          QK_UNROLL
+          for (int part = 0; part < Chunk::kParts; ++part) xs[part] = load<F>(x + col + part * kLanes);
+          const uint8_t* w = codes;
+          QK_UNROLL
+          for (int r = 0; r < kR; ++r, advance(w, step), advance(entry, stride)) {
+            if (r == count) break;
+            prefetch_near(w, kAhead);
+            QK_UNROLL
+            for (int part = 0; part < Chunk::kParts; part += Chunk::kPartsPerScale) {
+              F sum = chunk(w, part) * xs[part];
+              QK_UNROLL
+              for (int j = part + 1; j < part + Chunk::kPartsPerScale; ++j)
+                sum = multiply_add(chunk(w, j), xs[j], sum);
+              sums[0][r] = multiply_add(sum, scales(entry, part), sums[0][r]);
+            }
+          }
+        } else {
+          // Scaling a weight once is less work than scaling its sums with every row of x.
+          QK_UNROLL
+          for (int part = 0; part < Chunk::kParts; ++part) {
+            QK_UNROLL
+            for (int r = 0; r < kR; ++r) {
+              const uint8_t* w = codes + std::min<int64_t>(r, count - 1) * step;
+              if (part == 0) prefetch_near(w, kAhead);
+              const F values = chunk(w, part) * scales(entry + r * stride, part);
+              QK_UNROLL
+              for (int i = 0; i < kM; ++i)
+                sums[i][r] = multiply_add(values, load<F>(x + i * words + col + part * kLanes), sums[i][r]);
+            }
+          }
+        }
+      }
+      keep_sums(sums, first, lanes);
+    }
+  }
+
+  // Replaces the sums that are not finite.
+  __attribute__((noinline)) void multiply_plainly(const Reader& w, int64_t worker, const StreamRows& rows,
+                                                  U* sums) const {
+    float* weights = decoded_[worker];
+    for (int r = 0; r < rows.count; ++r) {
+      bool is_decoded = false;
+      for (int64_t i = 0; i < p_.m; ++i) {
+        if ((sums[i][r] & kMagnitudeMask) < kInfBits) continue;
+        if (!std::exchange(is_decoded, true))
+          w.read(rows[r], span_, kFloatMax, multipliers_[worker], weights, p_.w.layout.row_bytes);
+        F sum{};
+        for (int64_t col = 0; col < p_.k; col += kLanes)
+          sum = multiply_add(load<F>(weights + col), load<F>(x_ + i * words_ + col), sum);
+        sums[i][r] = bits_of(reduce<Sum>(sum));
+      }
+    }
+  }
+
+  const Product& p_;
+  const WeightStreams streams_;
+  const Span span_;
+  const int64_t words_, multiplier_stride_;
+  float *x_, *chunked_x_, *x_multipliers_;
+  const PerWorker<float> multipliers_, decoded_;
+};
+
+}  // namespace
+}  // namespace qk::cpu

@@ -1,0 +1,81 @@
+// The exact int8 product for a few rows of x. The weight takes `dot`'s bias, so that the excess depends on x
+// alone.
+#pragma once
+
+#include "cpu/thin_product.h"
+
+namespace qk::cpu {
+namespace {
+
+class ThinInt8Product {
+ public:
+  ThinInt8Product(const Product& p, const Device& device, Arena& arena)
+      : p_(p),
+        streams_(p, device, arena),
+        words_(round_up(ceil_div(p.k, kDotDepth), kLanes)),
+        x_(arena.take<uint32_t>(padded_rows(p.m) * words_)) {}
+
+  void run() const {
+    uint32_t excess[kMostThinRows];
+    for (int64_t i = 0; i < p_.m; ++i) {
+      read_int8_words(p_.x.data + i * p_.k, p_.k, 0, x_ + i * words_);
+      excess[i] = reduce<Sum>(bias_excess(p_.x.data + i * p_.k, p_.k));
+    }
+    memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * 4);
+    float x_multipliers[kLanes];
+    store(x_multipliers, row_multipliers(p_.x, 0, p_.m));
+    streams_.run(x_multipliers, [&](int64_t, const StreamRows& rows, U* sums) {
+      U lanes[kMostThinRows][kLanes];
+      for_each_row_group(p_.m,
+                         [&](int64_t row, auto m) { multiply<m()>(x_ + row * words_, rows, lanes + row); });
+      for (int64_t i = 0; i < p_.m; ++i) sums[i] = reduce_each<Sum>(lanes[i]) - excess[i];
+    });
+  }
+
+ private:
+  // Bytes prefetched into L1, over all streams. The hardware's own prefetcher works further ahead.
+  static constexpr int64_t kInFlight = 4096;
+
+  // Sets lanes[i][r] to lane sums of row i of kM rows of x, times weight row rows[r].
+  template <int kM>
+  __attribute__((noinline)) void multiply(const uint32_t* x_rows, const StreamRows& rows,
+                                          U (*lanes)[kLanes]) const {
+    constexpr int kR = kStreamsAtOnce<kM>;
+    const int64_t k = p_.k, words = words_;
+    for (int first = 0; first < kLanes; first += kR) {
+      const uint8_t* w[kR];
+      QK_UNROLL
+      for (int r = 0; r < kR; ++r) w[r] = p_.w.data + rows[first + r] * k;
+      // A row's last vector may run into the next row, against zeros in x, but not off the weight's end.
+      const bool may_overrun = (p_.n - rows[first + kR - 1]) * k >= words * kDotDepth;
+      const int64_t direct = may_overrun ? k : k / kDotBytes * kDotBytes;
+      const uint32_t* x = x_rows;
+      U sums[kM][kR] = {};
+      const auto add = [&](int r, U codes) {
+        QK_UNROLL
+        for (int m = 0; m < kM; ++m) sums[m][r] = dot(sums[m][r], codes ^ kDotBias, load<U>(x + m * words));
+      };
+      int64_t i = 0;
+      for (; i < direct; i += kDotBytes, x += kLanes) {
+        QK_UNROLL
+        for (int r = 0; r < kR; ++r) {
+          prefetch_near(w[r], i + kInFlight / kR);
+          add(r, load_dot(w[r] + i));
+        }
+      }
+      if (i < k) {
+        QK_UNROLL
+        for (int r = 0; r < kR; ++r) add(r, load_dot_some(w[r] + i, k - i));
+      }
+      keep_sums(sums, first, lanes);
+    }
+  }
+
+  const Product& p_;
+  const WeightStreams streams_;
+  const int64_t words_;
+  uint32_t* x_;
+};
+
+}  // namespace
+}  // namespace qk::cpu
