@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qkernels import ops
 from qkernels.formats import WHOLE_AXIS, Format, as_format
-from qkernels.functional import fake_quantize, quantize, quantized_linear
+from qkernels.functional import fake_quantize, is_plain_inference, quantize, quantized_linear
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
 __all__ = ["Linear"]
@@ -223,14 +224,30 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # Attribute access to a module's tensors goes through __getattr__, at about a microsecond each.
-        bias, smooth, scale = self._parameters["bias"], self._buffers["smooth"], self._buffers["input_scale"]
+        buffers: dict[str, Any] = self._buffers
+        bias, smooth, scale = self._parameters["bias"], buffers["smooth"], buffers["input_scale"]
+        format = self.input_format
+        # Generating text evicts Python from the cache between layers, and its checks then take a fifth of a
+        # layer's time. The operator makes the same ones, so it is tried first.
+        if (
+            is_plain_inference(input)
+            and not self.simulate
+            and (format is not None or smooth is None)
+            and (self._tail is None or input.shape[-1:] == self._tail)
+        ):
+            try:
+                result: Tensor = ops.linear_no_grad._op(  # type: ignore[attr-defined]
+                    input, buffers["weight_data"], None, bias, None, self.weight_format.key,
+                    buffers["weight_scale"], buffers["weight_global_scale"], format and format.key, scale, smooth,
+                )  # fmt: skip
+                return result
+            except Exception:
+                pass  # The path below converts what the operator refused, or raises a clearer error.
         device = "cuda" if isinstance(input, Tensor) and input.is_cuda else "cpu"
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         if self.simulate:
             return self._simulated(input).to(dtype or input.dtype)
-        return quantized_linear(
-            input, self.weight, bias, self.input_format, scale=scale, smooth=smooth, out_dtype=dtype
-        )
+        return quantized_linear(input, self.weight, bias, format, scale=scale, smooth=smooth, out_dtype=dtype)
 
     def _simulated(self, input: Tensor) -> Tensor:
         check_float("Linear: the input", input)

@@ -45,14 +45,14 @@ GivenScale read_given_scale(Call& call, const Tensor& scale, const Layout& layou
   call.expect_dtype("scale", scale, layout.scale == ScaleKind::e8m0 ? ScalarType::Byte : ScalarType::Float);
   if (scale.numel() == 1) return {call.read("scale", scale), false};
   if (layout.scale == ScaleKind::e4m3) {
-    call.fail("scale has shape ", describe(shape_of(scale)),
+    call.fail("scale has shape ", describe(scale.sizes()),
               "; above e4m3 block scales it is the tensor's one scale");
   }
   // Any shape will do where flattening it cannot mix up rows and columns, as it would with [1, K].
   const int64_t width = scale.dim() < 2 ? layout.col_blocks : scale.size(scale.dim() - 1);
   const bool unambiguous = width == layout.col_blocks || (layout.col_blocks == 1 && width != layout.cols);
   if (scale.numel() != layout.row_blocks * layout.col_blocks || !unambiguous) {
-    call.fail("scale has shape ", describe(shape_of(scale)), "; it needs one entry, or one for each block: ",
+    call.fail("scale has shape ", describe(scale.sizes()), "; it needs one entry, or one for each block: ",
               describe({layout.row_blocks, layout.col_blocks}));
   }
   return {call.read("scale", scale), true};
@@ -94,7 +94,7 @@ Activation parse_activation(const Call& call, const OptionalText& name) {
 Quantized read_quantized(Call& call, const char* name, const Tensor& data, const Tensor& scale,
                          const OptionalTensor& global_scale, const Format& format, int64_t cols) {
   expect_stored(call, name, data, data_dtype(format.element));
-  const Matrix stored = call.matrix(name, shape_of(data));
+  const Matrix stored = call.matrix(name, data.sizes());
   call.matrix(name, {stored.rows, cols});
   const Layout layout = layout_of(format, stored.rows, cols);
   if (stored.cols != layout.row_bytes) {
@@ -117,7 +117,7 @@ Quantized read_quantized(Call& call, const char* name, const Tensor& data, const
 
 Cast read_cast(Call& call, const Tensor& x, const Format& format, const OptionalTensor& scale,
                const OptionalTensor& smooth) {
-  const Matrix matrix = call.matrix("x", shape_of(x));
+  const Matrix matrix = call.matrix("x", x.sizes());
   Cast cast;
   cast.layout = layout_of(format, matrix.rows, matrix.cols);
   if (scale) cast.given = read_given_scale(call, *scale, cast.layout);

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace qk::ops {
 namespace {
@@ -44,7 +45,7 @@ Shape shape_of(const Tensor& tensor) {
   return {sizes.begin(), sizes.end()};
 }
 
-std::string describe(const Shape& shape) {
+std::string describe(Sizes shape) {
   std::string text;
   for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
   return "(" + text + (shape.size() == 1 ? ",)" : ")");
@@ -86,14 +87,14 @@ void Call::expect_dtype(const char* name, const Tensor& tensor, ScalarType dtype
     fail(name, " is ", describe(tensor.scalar_type()), "; it must be ", describe(dtype));
 }
 
-void Call::expect_shape(const char* name, const Tensor& tensor, const Shape& shape) const {
+void Call::expect_shape(const char* name, const Tensor& tensor, Sizes shape) const {
   const auto sizes = tensor.sizes();
   if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
-    fail(name, " has shape ", describe(shape_of(tensor)), "; it must be ", describe(shape));
+    fail(name, " has shape ", describe(tensor.sizes()), "; it must be ", describe(shape));
   }
 }
 
-Matrix Call::matrix(const char* name, const Shape& shape) const {
+Matrix Call::matrix(const char* name, Sizes shape) const {
   const int64_t cols = shape.empty() ? 1 : shape.back();
   double rows = 1;  // Exact within the limit, and it cannot wrap beyond.
   for (size_t i = 0; i + 1 < shape.size(); ++i) rows *= static_cast<double>(shape[i]);
@@ -115,12 +116,12 @@ void Call::check_tensor(const char* name, const Tensor& tensor) const {
   for (size_t i = 0; i < sizes.size(); ++i) last += (sizes[i] - 1) * strides[i];
   aoti_torch_get_storage_size(tensor.get(), &storage_bytes);
   if (last >= storage_bytes / static_cast<int64_t>(tensor.element_size())) {
-    fail(name, " has shape ", describe(shape_of(tensor)), " but only ", storage_bytes, " bytes of storage");
+    fail(name, " has shape ", describe(tensor.sizes()), " but only ", storage_bytes, " bytes of storage");
   }
 }
 
 Tensor Call::copy_of(const Tensor& tensor) const {
-  Tensor copy = empty(shape_of(tensor), tensor.scalar_type());
+  Tensor copy = empty(tensor.sizes(), tensor.scalar_type());
   torch::stable::copy_(copy, tensor);
   return copy;
 }
@@ -130,7 +131,7 @@ const void* Call::read(const char* name, const Tensor& tensor) {
   const void* data = tensor.const_data_ptr();
   // torch.frombuffer can place elements off their natural alignment.
   if (tensor.is_contiguous() && reinterpret_cast<uintptr_t>(data) % tensor.element_size() == 0) return data;
-  return copies_.emplace_back(copy_of(tensor)).const_data_ptr();
+  return kept_.emplace_back(copy_of(tensor)).const_data_ptr();
 }
 
 Dense Call::read_floats(const char* name, const Tensor& tensor) {
@@ -141,7 +142,7 @@ Dense Call::read_floats(const char* name, const Tensor& tensor) {
 const float* Call::read_fp32(const char* name, const Tensor& tensor, int64_t count) {
   expect_dtype(name, tensor, ScalarType::Float);
   if (tensor.numel() != count) {
-    fail(name, " has shape ", describe(shape_of(tensor)), "; it must hold ", count,
+    fail(name, " has shape ", describe(tensor.sizes()), "; it must hold ", count,
          count == 1 ? " value" : " values");
   }
   return static_cast<const float*>(read(name, tensor));
@@ -169,7 +170,7 @@ void* Call::write(const char* name, const Tensor& tensor, bool keep, std::initia
     if (tensor.size(i) > 1 && tensor.stride(i) == 0)
       fail(name, " is expanded, so its elements share memory; clone it");
   }
-  const Tensor stand_in = keep ? copy_of(tensor) : empty(shape_of(tensor), tensor.scalar_type());
+  const Tensor stand_in = keep ? copy_of(tensor) : empty(tensor.sizes(), tensor.scalar_type());
   pending_.emplace_back(tensor, stand_in);
   return stand_in.mutable_data_ptr();
 }
@@ -180,16 +181,18 @@ void Call::copy_back() {
 }
 
 // Through the C shim, which is quicker than torch::stable::empty and reports failure without throwing.
-Tensor Call::empty(const Shape& shape, ScalarType dtype) const {
-  Shape strides(shape.size());
+Tensor Call::empty(Sizes shape, ScalarType dtype) const {
+  int64_t few[8];
+  Shape many(shape.size() > std::size(few) ? shape.size() : 0);
+  int64_t* const strides = many.empty() ? few : many.data();
   uint64_t stride = 1;
   for (size_t i = shape.size(); i-- > 0; stride *= std::max<int64_t>(shape[i], 1))
     strides[i] = static_cast<int64_t>(stride);
   const int32_t shim_dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
   const int32_t device = is_cuda_ ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides.data(), shim_dtype,
-                               device, device_index_, &handle) != AOTI_TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides, shim_dtype, device,
+                               device_index_, &handle) != AOTI_TORCH_SUCCESS) {
     throw OutOfMemory(std::string(op_) + ": out of memory on " + device_name(is_cuda_, device_index_) +
                       " for " + describe(dtype) + " of shape " + describe(shape) +
                       (is_cuda_ ? ", or an earlier CUDA error left it unusable" : ""));
@@ -197,6 +200,12 @@ Tensor Call::empty(const Shape& shape, ScalarType dtype) const {
   Tensor tensor(handle);
   if (!is_cuda_) prefer_huge_pages(tensor);
   return tensor;
+}
+
+uint8_t* Call::temporary(int64_t bytes) {
+  if (is_cuda_ || bytes > static_cast<int64_t>(sizeof(spare_)) - spare_used_)
+    return static_cast<uint8_t*>(kept_.emplace_back(empty({bytes}, ScalarType::Byte)).mutable_data_ptr());
+  return spare_ + std::exchange(spare_used_, spare_used_ + round_up(bytes, 64));
 }
 
 cpu::Device Call::cpu_device() {

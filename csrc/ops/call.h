@@ -24,12 +24,14 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Shape = std::vector<int64_t>;
+using Sizes =
+    torch::headeronly::IntHeaderOnlyArrayRef;  // A shape that is only looked at, and so not allocated.
 
 // For rows, columns and their product. It keeps every index computation far from overflow.
 constexpr int64_t kMaxElements = int64_t{1} << 44;
 
 Shape shape_of(const Tensor& tensor);
-std::string describe(const Shape& shape);
+std::string describe(Sizes shape);
 std::string describe(ScalarType dtype);
 
 struct Matrix {
@@ -52,9 +54,9 @@ class Call {
 
   DType float_dtype(const char* name, ScalarType dtype) const;
   void expect_dtype(const char* name, const Tensor& tensor, ScalarType dtype) const;
-  void expect_shape(const char* name, const Tensor& tensor, const Shape& shape) const;
+  void expect_shape(const char* name, const Tensor& tensor, Sizes shape) const;
   // The shape seen as [rows, K].
-  Matrix matrix(const char* name, const Shape& shape) const;
+  Matrix matrix(const char* name, Sizes shape) const;
 
   // The tensor's elements in row-major order, copied if its strides need that. Valid while the call lives.
   const void* read(const char* name, const Tensor& tensor);
@@ -76,7 +78,10 @@ class Call {
 
   // ---- Results
 
-  Tensor empty(const Shape& shape, ScalarType dtype) const;
+  Tensor empty(Sizes shape, ScalarType dtype) const;
+
+  // Uninitialised memory on the device, aligned to 64 bytes at least. Valid while the call lives.
+  uint8_t* temporary(int64_t bytes);
 
   template <class Problem>
   void launch(const Problem& problem) {
@@ -86,13 +91,9 @@ class Call {
 
  private:
   template <class Problem>
-  void launch_on_cpu(const Problem& problem) const {
+  void launch_on_cpu(const Problem& problem) {
     const cpu::Device device = cpu_device();
-    const int64_t bytes = scratch_bytes(problem, device);
-    // Allocating would be a tenth of a small call's time.
-    alignas(64) uint8_t small[16384];
-    if (bytes <= static_cast<int64_t>(sizeof(small))) return run(problem, device, small);
-    run(problem, device, empty({bytes}, ScalarType::Byte).mutable_data_ptr());
+    run(problem, device, temporary(scratch_bytes(problem, device)));
   }
 
   // The scratch is freed once the work is enqueued: torch's allocator reuses it in the same stream's order.
@@ -117,8 +118,11 @@ class Call {
   const char* first_name_;
   bool is_cuda_;
   int32_t device_index_;
-  std::vector<Tensor> copies_;
+  std::vector<Tensor> kept_;
   std::vector<std::pair<Tensor, Tensor>> pending_;  // Each tensor to write, and what stands for it.
+  // Allocating would be a tenth of a small call's time.
+  alignas(64) uint8_t spare_[32768];
+  int64_t spare_used_ = 0;
 };
 
 }  // namespace qk::ops

@@ -31,7 +31,7 @@ Tensor dequantize(const Tensor& data, const Tensor& scale, const OptionalTensor&
 Tensor fake_quantize(const Tensor& x, const Text& format, const OptionalTensor& scale) {
   Call call("fake_quantize", "x", x);
   Cast cast = read_cast(call, x, parse_format(call, format), scale);
-  Tensor out = call.empty(shape_of(x), x.scalar_type());
+  Tensor out = call.empty(x.sizes(), x.scalar_type());
   cast.values = out.mutable_data_ptr();
   if (out.numel() > 0) call.launch(cast);
   return out;
@@ -41,7 +41,7 @@ void fake_quantize_into(const Tensor& x, const Text& format, const OptionalTenso
   Call call("fake_quantize", "x", x);
   Cast cast = read_cast(call, x, parse_format(call, format), scale);
   call.expect_dtype("out", out, x.scalar_type());
-  call.expect_shape("out", out, shape_of(x));
+  call.expect_shape("out", out, x.sizes());
   Call::Region input = input_region(cast);
   input.may_coincide = true;
   cast.values = call.write("out", out, false, {input, scale_region(cast)});

@@ -26,7 +26,7 @@ QuantizedTensors norm_quantize(const char* name, RowFunction::Kind kind, const T
                        static_cast<float>(eps)};
   if (residual) {
     call.expect_dtype("residual", *residual, x.scalar_type());
-    call.expect_shape("residual", *residual, shape_of(x));
+    call.expect_shape("residual", *residual, x.sizes());
     const auto region = [cols](Dense vector) {
       return Call::Region{vector.data, vector.data ? cols * size_of(vector.dtype) : 0};
     };
@@ -55,7 +55,7 @@ QuantizedTensors glu_quantize(const Tensor& gate, const Text& format, const Opti
   Call call("glu_quantize", "gate", gate);
   const Cast cast = read_rows(call, gate, format, scale);
   call.expect_dtype("up", up, gate.scalar_type());
-  call.expect_shape("up", up, shape_of(gate));
+  call.expect_shape("up", up, gate.sizes());
   RowFunction function{};
   function.kind = RowFunction::Kind::glu;
   function.activation = parse_activation(call, activation);

@@ -40,7 +40,7 @@ FakeCast read_fake_cast(Call& call, const Tensor& x, const Tensor& amax, Axis ax
       call.fail("axis is ", *axis, ", but inputs has shape ", describe(shape));
     const int64_t index = *axis < 0 ? *axis + x.dim() : *axis;
     if (p.amax_count != shape[index]) {
-      call.fail("amax has shape ", describe(shape_of(amax)), "; axis ", *axis, " needs ", shape[index],
+      call.fail("amax has shape ", describe(amax.sizes()), "; axis ", *axis, " needs ", shape[index],
                 " values");
     }
     p.run = p.count;
@@ -48,7 +48,7 @@ FakeCast read_fake_cast(Call& call, const Tensor& x, const Tensor& amax, Axis ax
   } else if (p.amax_count > 0 && p.count % p.amax_count == 0) {
     p.run = p.count / p.amax_count;
   } else {
-    call.fail("amax has shape ", describe(shape_of(amax)), "; its size must divide the ", p.count, " inputs");
+    call.fail("amax has shape ", describe(amax.sizes()), "; its size must divide the ", p.count, " inputs");
   }
   p.x = call.read_floats("inputs", x);
   p.amax = call.read_fp32("amax", amax, p.amax_count);
@@ -73,7 +73,7 @@ FakeCast read_fake_int(Call& call, const Tensor& x, const Tensor& amax, Axis axi
 
 template <class Problem>
 Tensor launch_like(Call& call, const Tensor& x, Problem p) {
-  Tensor out = call.empty(shape_of(x), x.scalar_type());
+  Tensor out = call.empty(x.sizes(), x.scalar_type());
   p.out = out.mutable_data_ptr();
   if (out.numel() > 0) call.launch(p);
   return out;
@@ -111,7 +111,7 @@ Nibbles read_nibbles(Call& call, int64_t count, const Tensor& scales, int64_t bl
 
 Tensor pack(const Tensor& x, const Tensor& scales, int64_t block, bool is_nf4) {
   Call call(is_nf4 ? "NF4_quantize" : "INT4_quantize", "the input", x);
-  call.matrix("the input", shape_of(x));
+  call.matrix("the input", x.sizes());
   Pack p{read_nibbles(call, x.numel(), scales, block, is_nf4), call.read_floats("the input", x), nullptr};
   Tensor data = call.empty({p.count / 2}, ScalarType::Byte);
   p.data = static_cast<uint8_t*>(data.mutable_data_ptr());
@@ -122,7 +122,7 @@ Tensor pack(const Tensor& x, const Tensor& scales, int64_t block, bool is_nf4) {
 Tensor unpack(const Tensor& data, const Tensor& scales, int64_t block, bool is_nf4, ScalarType dtype) {
   const char* name = "the packed data";
   Call call(is_nf4 ? "NF4_dequantize" : "INT4_dequantize", name, data);
-  call.matrix(name, shape_of(data));
+  call.matrix(name, data.sizes());
   call.expect_dtype(name, data, ScalarType::Byte);
   Unpack p{read_nibbles(call, 2 * data.numel(), scales, block, is_nf4),
            static_cast<const uint8_t*>(call.read(name, data)), nullptr, call.float_dtype("dtype", dtype)};
@@ -146,7 +146,7 @@ Tensor block_cast(const Tensor& x, int64_t block, int64_t format, int64_t scale_
   if (block != 8 && block != 16 && block != 32)
     call.fail("block_size is ", block, "; it must be 8, 16 or 32");
   if (format == kE8m0Type) call.fail("format is E8M0, which is only a scale_format");
-  const auto [rows, cols] = call.matrix("inputs", shape_of(x));
+  const auto [rows, cols] = call.matrix("inputs", x.sizes());
   BlockCast p{call.read_floats("inputs", x),
               nullptr,
               rows,

@@ -11,12 +11,12 @@ Product read_product(Call& call, const Tensor& x, int64_t k, const Tensor& w, co
                      const OptionalText& activation, const Text& w_format, const Tensor& w_scale,
                      const OptionalTensor& w_global_scale) {
   if (x.dim() == 0 || w.dim() != 2) {
-    call.fail("x has shape ", describe(shape_of(x)), " and w ", describe(shape_of(w)),
+    call.fail("x has shape ", describe(x.sizes()), " and w ", describe(w.sizes()),
               "; use [..., K] and [N, K]");
   }
   Product p{};
   p.w = read_quantized(call, "w", w, w_scale, w_global_scale, parse_format(call, w_format), k);
-  p.m = call.matrix("x", shape_of(x)).rows;
+  p.m = call.matrix("x", x.sizes()).rows;
   p.n = p.w.layout.rows;
   p.k = k;
   p.bias = call.read_vector("bias", bias, p.n);
@@ -66,8 +66,7 @@ Tensor linear(const Tensor& x, const Tensor& w, std::optional<ScalarType> out_dt
   const int64_t data_bytes = round_up(p.m * cast.layout.row_bytes, 256);
   const int64_t scales =
       round_up(cast.layout.row_blocks * cast.layout.col_blocks * scale_bytes(cast.layout.scale), 256);
-  const Tensor parts = call.empty({data_bytes + scales + 4}, ScalarType::Byte);
-  p.x.data = cast.data = static_cast<uint8_t*>(parts.mutable_data_ptr());
+  p.x.data = cast.data = call.temporary(data_bytes + scales + 4);
   p.x.scale = cast.scale = cast.data + data_bytes;
   if (cast.layout.scale == ScaleKind::e4m3) {
     p.x.global_scale = cast.global_scale = reinterpret_cast<float*>(cast.data + data_bytes + scales);

@@ -10,9 +10,9 @@ namespace {
 
 Tensor quantize_tensor(const Tensor& x, const Tensor& scale) {
   Call call("quantize_tensor", "x", x);
-  call.matrix("x", shape_of(x));
+  call.matrix("x", x.sizes());
   trtllm::TensorCast p{call.read_floats("x", x), x.numel(), call.read_fp32("scale", scale, 1), nullptr};
-  Tensor codes = call.empty(shape_of(x), ScalarType::Char);
+  Tensor codes = call.empty(x.sizes(), ScalarType::Char);
   p.data = static_cast<int8_t*>(codes.mutable_data_ptr());
   if (p.count > 0) call.launch(p);
   return codes;
