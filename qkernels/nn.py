@@ -238,7 +238,8 @@ class Linear(torch.nn.Linear):
             try:
                 result: Tensor = ops.linear_no_grad._op(  # type: ignore[attr-defined]
                     input, buffers["weight_data"], None, bias, None, self.weight_format.key,
-                    buffers["weight_scale"], buffers["weight_global_scale"], format and format.key, scale, smooth,
+                    buffers["weight_scale"], buffers["weight_global_scale"],
+                    format and format.key, scale, smooth,
                 )  # fmt: skip
                 return result
             except Exception:
