@@ -32,6 +32,12 @@ class Epilogue {
     if (is_exact_int8(p)) w_multipliers_ = row_multipliers(p.w, col, count_);
   }
 
+  // Prefetches what the constructor reads, for the usual weight with an fp32 scale for each row.
+  static QK_INLINE void fetch(const Product& p, int64_t col) {
+    if (p.bias.data) prefetch(p.bias.data, col * size_of(p.bias.dtype));
+    prefetch(p.w.scale, col * sizeof(float));
+  }
+
   // sums[i] is output row `row + i`: fp32 sums of scaled values, or with `x_multipliers`, int32 sums of codes
   // that are too large by `excess`.
   void write(int64_t row, int64_t rows, const U* sums, const float* x_multipliers, U excess) const {

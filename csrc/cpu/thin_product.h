@@ -64,8 +64,10 @@ class WeightStreams {
     share(device_, workers_, groups_, grain, [&](int64_t worker, int64_t begin, int64_t end) {
       const int64_t run = end - begin, stride = groups_ * kLanes;
       U sums[kMostThinRows];
-      for (int64_t first = begin * kLanes; first < std::min(begin * kLanes + run, p_.n); ++first) {
+      for (int64_t step = 0; step < run && begin * kLanes + step < p_.n; ++step) {
+        const int64_t first = begin * kLanes + step;
         const int64_t count = first + (kLanes - 1) * run < p_.n ? kLanes : ceil_div(p_.n - first, run);
+        Epilogue::fetch(p_, (begin + step) * kLanes);
         multiply(worker, StreamRows{first, run, count}, sums);
         for (int64_t i = 0; i < p_.m; ++i) {
           for (int r = 0; r < kLanes; ++r) sums_[i * stride + first + r * run] = sums[i][r];
