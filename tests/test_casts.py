@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from cases import CASTS, DTYPES, FORMATS, LARGE_CASTS, CastCase, on_threads, place, random_bits
+from cases import CASTS, DTYPES, FORMATS, LARGE_CASTS, VALUES, CastCase, on_threads, place, random_bits
 from checks import assert_same_bits
 
 import qkernels as qk
@@ -60,6 +60,44 @@ def test_division_is_correctly_rounded_near_ties(element, device):
         assert_same_bits(qk.quantize(x.to(device), Format(element), scale=place(given, device)), expected)
 
 
+@pytest.mark.parametrize("element", qk.formats.ELEMENTS)
+def test_ties_under_a_scale_found_from_the_values(element, device):
+    # The CPU corrects a product with the reciprocal here, for scales from 2^-60 to 2^60.
+    values = reference.element_values(element)
+    values = values[values.isfinite()].unique()
+    ties = (values[1:] + values[:-1]) / 2
+    exponents = torch.tensor([-120, -105, -61, -60, 0, 3, 59, 60]).repeat(64)[:, None]
+    amax = (1 + torch.rand(512, 1, generator=torch.Generator().manual_seed(0))) * 2.0**exponents * values[-1]
+    near = (ties[ties.abs() < values[-1]] * (amax / values[-1])).view(torch.int32)
+    near = torch.cat([near + ulps for ulps in range(-2, 3)], 1).view(torch.float32)
+    x = torch.cat([amax, amax * 0, amax * -0.0, amax * -(2.0**-80), near], 1)
+    x = torch.nn.functional.pad(x, (0, -x.shape[1] % 64))
+    assert_same_bits(qk.quantize(x.to(device), Format(element)), reference.quantize(x, Format(element)))
+
+
+@pytest.mark.slow
+def test_every_fp32_input_near_the_range_of_nf4(device):
+    # Codes rise with the input, so if each step is in its place then all between are right.
+    for sign in (1, -1):
+        for exponent in range(-6, 2):
+            x = sign * 2.0**exponent * (1 + torch.arange(2**23) * 2.0**-23)
+            y = qk.fake_quantize(x.to(device), "nf4", scale=1.0).cpu()
+            steps = y.diff().nonzero()[:, 0]
+            edges = torch.cat([steps, steps + 1, torch.tensor([0, -1])])
+            assert_same_bits(y[edges], reference.fake_quantize(x[edges], "nf4", scale=1.0))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", qk.FORMATS)
+def test_rows_of_many_whole_vectors(name, dtype, device):
+    # The CPU has loops of their own for these, and leaves them for one odd block.
+    for values in VALUES:
+        x = CastCase(name, (2, 2192), dtype, values).inputs()["x"]
+        expected = reference.quantize(x, name)
+        assert_same_bits(qk.quantize(x.to(device), name), expected, values)
+        assert_same_bits(qk.fake_quantize(x.to(device), name), reference.dequantize(expected), values)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_stored_bytes_dequantize(name, device):
     format, generator = FORMATS[name], torch.Generator().manual_seed(0)
@@ -99,11 +137,12 @@ def test_thread_count_changes_no_bit(name):
         assert_same_bits(on_threads(qk.quantize, threads)(**inputs), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("format", "offset"), [("int8", 0), ("mxfp4", 0), ("fp8", 1)])
-def test_an_output_too_large_for_the_cache(format, offset, device, set_threads):
+def test_an_output_too_large_for_the_cache(format, offset, dtype, device, set_threads):
     """The CPU writes these with another kind of store, if they are aligned."""
     set_threads(2)
-    rows = torch.randn(4, 4096, generator=torch.Generator().manual_seed(0))
+    rows = torch.randn(4, 16384 // dtype.itemsize, generator=torch.Generator().manual_seed(0)).to(dtype)
     x = rows.repeat(512, 1).to(device)
     out = qk.fake_quantize(x, format, out=place(torch.zeros_like(x), device, offset))
     assert_same_bits(out, qk.reference.fake_quantize(rows, format).repeat(512, 1))

@@ -11,7 +11,7 @@ namespace qk::cpu {
 namespace {
 
 struct Tiling {
-  static constexpr int64_t kValues = 1024;
+  static constexpr int64_t kValues = 2048;
   // Several rows this long still stream well, and 128 of them fit in L2.
   static constexpr int64_t kShortestSpan = 512;
   // Whole blocks up to this size stay in L2 between the two looks at them.
@@ -63,21 +63,19 @@ class CastPlan {
     caster_.begin(Caster::needs_tensor_amax(cast_) ? find_tensor_amax() : 0);
     if (has_maxima_pass()) store_all_scales();
     for_each_tile([&](int64_t worker, int64_t band, int64_t first_row, int64_t end_row, const Span& span) {
-      const float* x = nullptr;  // A lone row is read only once.
+      Dense x;  // A lone row is read only once.
       if (tiling_.holds_blocks) {
         int32_t* maxima = caster_.cleared_maxima(worker, span);
-        if (end_row - first_row == 1) {
-          caster_.raise_maxima(x = read(worker, first_row, span), span, maxima);
-        } else {
-          for (int64_t row = first_row; row < end_row; ++row) raise_maxima(worker, row, span, maxima);
-        }
+        for (int64_t row = first_row; row < end_row; ++row)
+          caster_.raise_maxima(x = read(worker, row, span), span, maxima);
+        if (end_row - first_row > 1) x = {};
         caster_.use_maxima(worker, band, span);
       } else {
         caster_.use_stored_scales(worker, first_row, span);
       }
       const int64_t lead = tiling_.across == 1 ? (end_row - first_row) * span.count : span.count;
       for (int64_t row = first_row; row < end_row; ++row) {
-        caster_.write(worker, x ? x : read(worker, row, span), row, span, lead);
+        caster_.write(worker, x.data ? x : read(worker, row, span), row, span, lead);
       }
     });
     caster_.finish();
@@ -116,16 +114,21 @@ class CastPlan {
           });
   }
 
-  // The span's values, smoothed.
-  const float* read(int64_t worker, int64_t row, const Span& span) const {
+  // The span's values, smoothed, in whole vectors. They are widened into a buffer only if they must be.
+  Dense read(int64_t worker, int64_t row, const Span& span) const {
+    const int64_t first = row * cast_.layout.cols + span.first;
+    // Maxima under a given tensor scale must skip NaNs, which is done in fp32.
+    const bool skips_nans = cast_.given.data && !Caster::has_static_scales(cast_);
+    if (span.count % kLanes == 0 && !span.is_ragged() && !cast_.smooth && !skips_nans)
+      return {offset(cast_.x.data, first * size_of(cast_.x.dtype)), cast_.x.dtype};
     float* buffer = values_[worker];
-    const float* x = view_row(cast_.x, row * cast_.layout.cols + span.first, span.count, buffer);
-    if (!cast_.smooth) return x;
+    const float* x = view_row(cast_.x, first, span.count, buffer);
+    if (!cast_.smooth) return {x};
     const float* smooth = cast_.smooth + span.first;
     const int64_t count = span.count, whole = count / kLanes * kLanes;
     for (int64_t i = 0; i < whole; i += kLanes) store(buffer + i, load<F>(x + i) / load<F>(smooth + i));
     for (int64_t i = whole; i < count; ++i) buffer[i] /= smooth[i];
-    return buffer;
+    return {buffer};
   }
 
   // In a pass that only reads, the hardware's prefetcher alone stalls at every page.
@@ -135,21 +138,6 @@ class CastPlan {
     for (int64_t i = 0; i < span.count * size; i += 64) prefetch(cast_.x.data, next + i);
   }
 
-  // For values that will have to be read again to be encoded, so that widening them now is wasted.
-  void raise_maxima(int64_t worker, int64_t row, const Span& span, int32_t* maxima) const {
-    const bool whole_pairs =
-        (span.count | (span.blocks > 1 ? span.head | span.block_cols : 0)) % (2 * kLanes) == 0;
-    if (cast_.x.dtype == DType::float32 || cast_.smooth || cast_.given.data || !whole_pairs) {
-      return caster_.raise_maxima(read(worker, row, span), span, maxima);
-    }
-    const uint8_t* x = offset(cast_.x.data, 2 * (row * cast_.layout.cols + span.first));
-    for (int64_t b = 0; b < span.blocks; ++b) {
-      const int64_t begin = span.start(b);
-      maxima[b] =
-          std::max(maxima[b], narrow_maximum(x + 2 * begin, cast_.x.dtype, span.start(b + 1) - begin));
-    }
-  }
-
   int32_t find_tensor_amax() const {
     const Layout one_block = layout_of({cast_.layout.element, kWholeAxis, kWholeAxis, {}, {}},
                                        cast_.layout.rows, cast_.layout.cols);
@@ -157,7 +145,8 @@ class CastPlan {
     for_each_tile([&](int64_t worker, int64_t, int64_t first_row, int64_t end_row, const Span& span) {
       for (int64_t row = first_row; row < end_row; ++row) {
         prefetch_after(row, span);
-        raise_maxima(worker, row, Span(one_block, span.first, span.count), tensor_amax_[worker]);
+        const Span whole(one_block, span.first, span.count);
+        caster_.raise_maxima(read(worker, row, whole), whole, tensor_amax_[worker]);
       }
     });
     int32_t amax = 0;
@@ -172,7 +161,7 @@ class CastPlan {
       int32_t* maxima = maxima_[worker] + band * cast_.layout.col_blocks + span.first_block;
       for (int64_t row = first_row; row < end_row; ++row) {
         prefetch_after(row, span);
-        raise_maxima(worker, row, span, maxima);
+        caster_.raise_maxima(read(worker, row, span), span, maxima);
       }
     });
     for (int64_t worker = 1; worker < workers_; ++worker) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/encode.h"
+#include "cpu/maxima.h"
 #include "cpu/workers.h"
 
 namespace qk::cpu {
@@ -13,6 +14,9 @@ class Caster {
   Caster(const Cast& problem, int64_t workers, int64_t cols, bool keep_scales, Arena& arena)
       : cast(problem), scales_(problem.scale), stores_scales_(keep_scales || !problem.values) {
     const Layout& layout = cast.layout;
+    // An integer's least code is one further from zero than its largest.
+    if (!cast.given.data)
+      tame_limit_ = finite_max(cast.values ? cast.x.dtype : DType::float32) / (layout.element.max + 1);
     maxima_ = arena.take<int32_t>(workers, scale_capacity(layout, cols));
     multipliers_ = arena.take<float>(workers, scale_capacity(layout, cols));
     output_ = arena.take<uint8_t>(workers, cast.values ? 4 * cols : cols + kPackedAtOnce);
@@ -53,8 +57,12 @@ class Caster {
 
   // ---- A span's multipliers, from its values or from stored scales
 
-  void raise_maxima(const float* x, const Span& span, int32_t* maxima) const {
-    cast.given.data ? cpu::raise_maxima<true>(x, span, maxima) : cpu::raise_maxima<false>(x, span, maxima);
+  // A 16-bit x must suit raise_narrow_maxima.
+  void raise_maxima(Dense x, const Span& span, int32_t* maxima) const {
+    if (x.dtype != DType::float32) return raise_narrow_maxima(x, span, maxima);
+    const float* values = static_cast<const float*>(x.data);
+    cast.given.data ? cpu::raise_maxima<true>(values, span, maxima)
+                    : cpu::raise_maxima<false>(values, span, maxima);
   }
 
   int32_t* cleared_maxima(int64_t worker, const Span& span) const {
@@ -89,37 +97,15 @@ class Caster {
   // ---- Output
 
   // Writes the span's codes or values under the worker's multipliers, fetching what lies `lead` values on.
-  void write(int64_t worker, const float* x, int64_t row, const Span& span, int64_t lead,
+  void write(int64_t worker, Dense x, int64_t row, const Span& span, int64_t lead,
              bool may_round_twice = false) const {
-    const Layout& layout = cast.layout;
-    const int64_t first = row * layout.cols + span.first, size = size_of(cast.x.dtype);
-    const Division division = may_round_twice                   ? Division::approximate
-                              : layout.scale == ScaleKind::e8m0 ? Division::by_powers_of_two
-                                                                : Division::plain;
-    Quotients quotients{x, span, multipliers_[worker], division, {cast.x.data, (first + lead) * size, size},
-                        {}};
-    if (cast.values) {
-      const bool direct = span.count % kLanes == 0;
-      uint8_t* out = direct ? offset(cast.values, first * size) : output_[worker];
-      const bool past_cache = direct && cast.x.dtype == DType::float32 && address(out) % sizeof(F) == 0 &&
-                              cast.values != cast.x.data && layout.rows * layout.cols >= kUncachedValues;
-      quotients.out_ahead =
-          past_cache ? Ahead{&quotients, 0, 0} : Ahead{cast.values, first * size + kWriteAhead, size};
-      with_encoder(layout.element,
-                   [&](auto encoder) { round_span(encoder, quotients, cast.x.dtype, out, past_cache); });
-      if (!direct) memcpy(offset(cast.values, first * size), out, span.count * size);
-      return;
-    }
-    const int32_t bits = layout.element.bits, nan_code = layout.element.nan_code;
-    uint8_t* packed = cast.data + row * layout.row_bytes + span.first * bits / 8;
-    const bool direct = bits == 8 && span.count % kLanes == 0;
-    uint8_t* codes = direct ? packed : output_[worker];
-    quotients.out_ahead = {packed, 512, direct};
-    const bool any_nan =
-        with_encoder(layout.element, [&](auto encoder) { return encode_span(encoder, quotients, codes); });
-    if (any_nan) encode_nans(nan_code, x, span, multipliers_[worker], codes);
-    if (!direct) pack_codes(codes, span.count, bits, packed);
-    if (any_nan && nan_code == 0 && cast.given.data) mark_nans(x, row, span);
+    const int64_t first = row * cast.layout.cols + span.first, size = size_of(cast.x.dtype);
+    const Division division = cast.layout.scale == ScaleKind::e8m0 ? Division::by_powers_of_two
+                              : may_round_twice                    ? Division::approximate
+                                                                   : Division::plain;
+    const Quotients quotients{x,        span,        multipliers_[worker],
+                              division, tame_limit_, {cast.x.data, (first + lead) * size, size}};
+    cast.values ? write_values(worker, quotients, first) : write_codes(worker, quotients, row);
   }
 
   // Clears the codes of blocks that write() marked. Other spans of those blocks may have been written before.
@@ -140,16 +126,49 @@ class Caster {
   const Cast cast;
 
  private:
-  static constexpr int64_t kWriteAhead = 2048;
   // An output this large will have left the cache before anything reads it, and not fetching it first saves a
   // third of the memory traffic.
-  static constexpr int64_t kUncachedValues = 1 << 23;
+  static constexpr int64_t kUncachedBytes = 32 << 20;
+
+  void write_values(int64_t worker, const Quotients& quotients, int64_t first) const {
+    const int64_t count = quotients.span.count, size = size_of(cast.x.dtype);
+    const bool direct = count % kLanes == 0;
+    uint8_t* out = direct ? offset(cast.values, first * size) : output_[worker];
+    const bool past_cache = direct && address(out) % sizeof(F) == 0 && cast.values != cast.x.data &&
+                            cast.layout.rows * cast.layout.cols * size >= kUncachedBytes;
+
+    with_encoder(cast.layout.element, [&](const auto& encoder) {
+      with_dtype(cast.x.dtype, [&](auto dtype) { round_span<dtype()>(encoder, quotients, out, past_cache); });
+    });
+    if (!direct) memcpy(offset(cast.values, first * size), out, count * size);
+  }
+
+  void write_codes(int64_t worker, const Quotients& quotients, int64_t row) const {
+    const Layout& layout = cast.layout;
+    const Span& span = quotients.span;
+    const int32_t bits = layout.element.bits, nan_code = layout.element.nan_code;
+    uint8_t* packed = cast.data + row * layout.row_bytes + span.first * bits / 8;
+    const bool direct = bits == 8 && span.count % kLanes == 0;
+    uint8_t* codes = direct ? packed : output_[worker];
+
+    const bool any_nan = with_encoder(layout.element, [&](const auto& encoder) {
+      return with_dtype(quotients.x.dtype,
+                        [&](auto dtype) { return encode_span<dtype()>(encoder, quotients, codes); });
+    });
+    if (any_nan) encode_nans(nan_code, quotients, codes);
+    if (!direct) pack_codes(codes, span.count, bits, packed);
+    if (any_nan && nan_code == 0 && cast.given.data) mark_nans(quotients, row);
+  }
 
   // Under a given scale, a NaN that has no code takes its block's scale instead.
-  void mark_nans(const float* x, int64_t row, const Span& span) const {
+  void mark_nans(const Quotients& quotients, int64_t row) const {
     const Layout& layout = cast.layout;
+    const Span& span = quotients.span;
     for (int64_t b = 0; b < span.blocks; ++b) {
-      if (std::none_of(x + span.start(b), x + span.start(b + 1), [](float v) { return v != v; })) continue;
+      bool has_nan = false;
+      for (int64_t i = span.start(b); i < span.start(b + 1); ++i)
+        has_nan |= std::isnan(quotients.vector(i / kLanes * kLanes)[i % kLanes]);
+      if (!has_nan) continue;
       const int64_t index = row / layout.block_rows * layout.col_blocks + span.first_block + b;
       store_scale(scales_, layout.scale, index, nan_scale(layout.scale));
       *met_nan_ = true;
@@ -164,7 +183,7 @@ class Caster {
 
   void* scales_;
   bool stores_scales_;
-  float global_ = 1.0f;
+  float global_ = 1.0f, tame_limit_ = 0;
   PerWorker<int32_t> maxima_;
   PerWorker<float> multipliers_;
   PerWorker<uint8_t> output_;

@@ -30,7 +30,9 @@ std::vector<Isa> detect() {
 #if defined(__x86_64__)
   unsigned a, b, c = 0, d;
   __get_cpuid(1, &a, &b, &c, &d);  // Older compilers' builtin does not know F16C.
-  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (c & bit_F16C))) return isas;
+  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2") &&
+        (c & bit_F16C)))
+    return isas;
   isas[2].kernels = &kAvx2Kernels;
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {

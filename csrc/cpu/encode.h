@@ -1,7 +1,7 @@
 // From a buffer of values and their multipliers to codes, or to the values that those codes stand for.
 #pragma once
 
-#include "cpu/scales.h"
+#include "cpu/quotients.h"
 
 namespace qk::cpu {
 namespace {
@@ -19,27 +19,25 @@ struct FloatEncoder {
   QK_INLINE F round(F v) const { return round_float(v, element); }
 };
 
-// encode_codebook's search, with a table of bounds for each step so that no index needs adjusting.
-struct CodebookEncoder {
-  Table values, bounds[3];
-  float middle;
+// For NF4, or a table within 0.001 of it. At bound i the cubic is within 0.47 of i - 7, so it finds the entry
+// or the one below, and one comparison decides. That is half the work of encode_codebook's search.
+struct Nf4Encoder {
+  Table values, upper;
 
-  QK_INLINE explicit CodebookEncoder(const Codebook& book)
-      : values(load<Table>(book.value)), middle(book.upper[7]) {
-    float upper[32] = {};
-    memcpy(upper, book.upper, sizeof(book.upper));
-    for (int level = 0; level < 3; ++level) bounds[level] = load<Table>(upper + (4 >> level) - 1);
+  QK_INLINE explicit Nf4Encoder(const Codebook& book)
+      : values(load<Table>(book.value)), upper(load<Table>(book.upper)) {}
+
+  QK_INLINE I encode(F v) const { return index(v) & 15; }
+
+  // In the low four bits.
+  QK_INLINE I index(F v) const {
+    const F t = min_of(max_of(v, splat<F>(-0.85f)), splat<F>(0.862f));  // Just past the outer bounds.
+    const F slope = multiply_add(multiply_add(t, splat<F>(-4.83f), splat<F>(-0.65f)), t, splat<F>(11.73f));
+    const I guess = bits_of(multiply_add(slope, t, splat<F>(kIntegerAnchor + 7)));
+    return v > lookup(upper, guess) ? guess + 1 : guess;
   }
 
-  QK_INLINE I encode(F v) const {
-    I index = v > middle ? splat<I>(8) : I{};
-    QK_UNROLL
-    for (int level = 0; level < 3; ++level)
-      index = v > lookup(bounds[level], index) ? index + (4 >> level) : index;
-    return index;
-  }
-
-  QK_INLINE F round(F v) const { return lookup(values, encode(v)); }
+  QK_INLINE F round(F v) const { return lookup(values, index(v)); }
 };
 
 template <class Use>
@@ -47,96 +45,61 @@ QK_INLINE auto with_encoder(const Element& element, Use use) {
   if (element.kind == ElementKind::integer) return use(IntegerEncoder{element});
   if (element.kind == ElementKind::floating) return use(FloatEncoder{element});
   static constexpr Codebook kBook = nf4_codebook();
-  static const CodebookEncoder nf4(kBook);
-  return use(nf4);
+  return use(Nf4Encoder(kBook));
 }
 
-// Memory to fetch while computing: `step` bytes for each value. Casts alternate between reading a span and
-// working on it, and would otherwise leave the memory bus idle half the time.
-struct Ahead {
-  const void* from;
-  int64_t distance, step;
+constexpr int64_t kWriteAhead = 2048;  // Bytes.
 
-  template <bool kToWrite>
-  QK_INLINE void fetch(int64_t i) const {
-    prefetch<kToWrite>(from, distance + i * step);
-  }
-};
-
-// Dividing takes half of a cast's time, so it gives way to multiplying where it can.
-enum class Division {
-  plain,
-  by_powers_of_two,  // The multipliers are, and so have exact reciprocals unless they are extreme.
-  approximate,       // A value within an ulp of a tie may take the other code.
-};
-
-// A span's values and what they are to be divided by.
-struct Quotients {
-  const float* x;
-  Span span;
-  const float* multipliers;
-  Division division;
-  Ahead in_ahead, out_ahead;
-
-  // Calls `body(i, quotient, multiplier)` for each vector.
-  template <class Body>
-  QK_INLINE void for_each(Body body) const {
-    const auto visit = [&](int64_t i, F quotient, F multiplier) {
-      in_ahead.fetch<false>(i);
-      out_ahead.fetch<true>(i);
-      body(i, quotient, multiplier);
-    };
-    if (division != Division::plain && span.is_regular() && span.blocks <= kMostReciprocals) {
-      float reciprocals[kMostReciprocals];
-      if (find_reciprocals(reciprocals)) {
-        const int shift = span.shift();
-        for (int64_t i = 0; i < span.count; i += kLanes) {
-          visit(i, load<F>(x + i) * reciprocals[i >> shift], splat<F>(multipliers[i >> shift]));
+// Writes whole vectors of kDtype. `out` may be the input. NaN stays, and values saturate at the range of the
+// dtype.
+template <DType kDtype, class Encoder>
+__attribute__((noinline)) void round_span(const Encoder encoder, const Quotients quotients, uint8_t* out,
+                                          bool past_cache) {
+  constexpr int64_t kSize = size_of(kDtype);
+  constexpr float kLimit = finite_max(kDtype);
+  const int64_t done = quotients.for_each_tame_group<kDtype>(
+      [&](int64_t i, Group& v, const Group& multipliers, bool is_uncorrected) {
+        QK_UNROLL
+        for (int j = 0; j < kGroupVectors; ++j) v[j] = encoder.round(v[j]) * multipliers[j];
+        QK_UNROLL
+        for (int j = 0; j < kGroupVectors; j += 4 / kSize) {
+          U bytes = U(v[j]);
+          if constexpr (kDtype == DType::float16) bytes = narrow_to_halves(v[j], v[j + 1]);
+          if constexpr (kDtype == DType::bfloat16) {
+            // Values are never approximate, so the scale is a power of two, and its product with a code is a
+            // bfloat.
+            bytes = is_uncorrected ? upper_halves(I(v[j]), I(v[j + 1]))
+                                   : upper_halves(round_to_bfloat(v[j]), round_to_bfloat(v[j + 1]));
+          }
+          uint8_t* to = out + (i + j * kLanes) * kSize;
+          if (past_cache) {
+            store_past_cache(to, bytes);
+          } else {
+            if (j * kLanes * kSize % 64 == 0) prefetch<true>(to, kWriteAhead);
+            store(to, bytes);
+          }
         }
-        return;
-      }
-    }
-    for_each_vector(span, span.count, multipliers, [&](int64_t i, F multiplier) {
-      visit(i, load<F>(x + i) / divisor(multiplier), multiplier);
-    });
-  }
-
- private:
-  static constexpr int64_t kMostReciprocals = 256;
-
-  // Returns whether they are all normal numbers.
-  QK_INLINE bool find_reciprocals(float* reciprocals) const {
-    I extreme{};
-    for (int64_t b = 0; b < span.blocks; b += kLanes) {
-      const F multiplier =
-          lane_numbers() < static_cast<int32_t>(span.blocks - b) ? load<F>(multipliers + b) : splat<F>(1.0f);
-      extreme |= ~((multiplier > 0x1p-126f) & (multiplier < 0x1p126f));
-      store(reciprocals + b, 1.0f / multiplier);
-    }
-    return reduce<Sum>(extreme) == 0;
-  }
-};
-
-// Writes whole vectors. `out` may be the input. NaN stays, and values saturate at the range of `dtype`.
-template <class Encoder>
-__attribute__((noinline)) void round_span(const Encoder encoder, const Quotients quotients, DType dtype,
-                                          uint8_t* out, bool past_cache) {
-  const float limit = finite_max(dtype);
-  quotients.for_each([&](int64_t i, F v, F multiplier) {
-    const F value = v != v ? v : clamp(encoder.round(v) * multiplier, -limit, limit);
-    if (past_cache) return store_past_cache(reinterpret_cast<float*>(out) + i, value);
-    // Here a NaN is a bfloat's own or a default one, so it needs no cleaning.
-    if (dtype == DType::bfloat16) return store_upper_u16(out + 2 * i, round_to_bfloat(value));
-    dtype == DType::float16 ? store_half(out + 2 * i, value) : store(out + 4 * i, value);
+      });
+  quotients.for_each_from(done, [&](int64_t i, F v, F multiplier) {
+    prefetch<true>(out, i * kSize + kWriteAhead);
+    store_values(out + i * kSize, kDtype, v != v ? v : clamp(encoder.round(v) * multiplier, -kLimit, kLimit));
   });
 }
 
 // One code a byte, in whole vectors. Returns whether any value or multiplier was NaN, whose codes are
 // arbitrary.
-template <class Encoder>
+template <DType kDtype, class Encoder>
 __attribute__((noinline)) bool encode_span(const Encoder encoder, const Quotients quotients, uint8_t* codes) {
+  const int64_t done =
+      quotients.for_each_tame_group<kDtype>([&](int64_t i, const Group& v, const Group&, bool) {
+        prefetch<true>(codes, i + kWriteAhead / 4);
+        store(codes + i, low_bytes(encoder.encode(v[0]), encoder.encode(v[1]), encoder.encode(v[2]),
+                                   encoder.encode(v[3])));
+      });
+  if (done == quotients.span.count) return false;
   I top{};
-  quotients.for_each([&](int64_t i, F v, F) {
+  quotients.for_each_from(done, [&](int64_t i, F v, F) {
+    prefetch<true>(codes, i + kWriteAhead / 4);
     store_u8(codes + i, encoder.encode(v));
     top = max_of(top, magnitude_bits(v));
   });
@@ -144,10 +107,9 @@ __attribute__((noinline)) bool encode_span(const Encoder encoder, const Quotient
 }
 
 // Corrects encode_span's codes: zero under a NaN multiplier, and otherwise `nan_code` for a NaN.
-void encode_nans(int32_t nan_code, const float* x, const Span span, const float* multipliers,
-                 uint8_t* codes) {
-  for (int64_t i = 0; i < span.count; i += kLanes) {
-    const F v = load<F>(x + i), multiplier = multiplier_at(span, multipliers, i);
+void encode_nans(int32_t nan_code, const Quotients& quotients, uint8_t* codes) {
+  for (int64_t i = 0; i < quotients.span.count; i += kLanes) {
+    const F v = quotients.vector(i), multiplier = multiplier_at(quotients.span, quotients.multipliers, i);
     store_u8(codes + i, multiplier != multiplier ? I{} : v != v ? splat<I>(nan_code) : load_u8(codes + i));
   }
 }

@@ -50,10 +50,10 @@ class FusedCastPlan {
     if (is_static_) {
       caster_->use_stored_scales(worker, row, span);
     } else {
-      caster_->raise_maxima(values, span, caster_->cleared_maxima(worker, span));
+      caster_->raise_maxima({values}, span, caster_->cleared_maxima(worker, span));
       caster_->use_maxima(worker, row, span);
     }
-    caster_->write(worker, values, row, span, layout_.cols, is_approximate_);
+    caster_->write(worker, {values}, row, span, layout_.cols, is_approximate_);
   }
 
   const Device& device_;

@@ -73,7 +73,7 @@ struct RoundTo {
 };
 
 void pack_nibbles(const modelopt::Pack p, int64_t i, int64_t end) {
-  const CodebookEncoder nf4(kShortNf4);
+  const Nf4Encoder nf4(kShortNf4);
   const RoundTo narrow{p.x.dtype};
   Runs scales(p.scales, p.count / p.block, p.block, i);
   for (int64_t length; i < end;) {

@@ -20,6 +20,14 @@ QK_INLINE void store_values(uint8_t* to, DType dtype, F values) {
   dtype == DType::bfloat16 ? store_u16(to, encode_bfloat(values)) : store(to, values);
 }
 
+// Calls `use` with a float dtype as a constant.
+template <class Use>
+QK_INLINE auto with_dtype(DType dtype, Use use) {
+  if (dtype == DType::float16) return use(std::integral_constant<DType, DType::float16>{});
+  if (dtype == DType::bfloat16) return use(std::integral_constant<DType, DType::bfloat16>{});
+  return use(std::integral_constant<DType, DType::float32>{});
+}
+
 // Fewer than kLanes values, then zeros.
 F load_some(const uint8_t* from, DType dtype, int64_t count) {
   uint8_t bytes[sizeof(F)] = {};

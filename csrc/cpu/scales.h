@@ -1,5 +1,4 @@
-// Block scales along a run of columns: finding maxima, reading and writing scales, and pairing them with
-// vectors.
+// Block scales along a run of columns: reading and writing them, and pairing them with vectors.
 #pragma once
 
 #include "cpu/rows.h"
@@ -62,73 +61,6 @@ QK_INLINE Layout flattened(Layout layout) {
   layout.col_blocks *= layout.row_blocks;
   layout.rows = layout.block_rows = layout.row_blocks = 1;
   return layout;
-}
-
-// ---- Maxima
-
-template <bool kSkipNan, class V>
-QK_INLINE Bits<V> magnitude(V value) {
-  const Bits<V> bits = magnitude_bits(value);
-  if constexpr (kSkipNan) return bits > kInfBits ? Bits<V>{} : bits;
-  return bits;
-}
-
-// Lane by lane, over whole vectors.
-template <bool kSkipNan>
-QK_INLINE I lane_maxima(const float* x, int64_t count) {
-  I maxima = magnitude<kSkipNan>(load<F>(x));
-  for (int64_t i = kLanes; i < count; i += kLanes)
-    maxima = max_of(maxima, magnitude<kSkipNan>(load<F>(x + i)));
-  return maxima;
-}
-
-// The largest magnitude among `count` 16-bit values, a multiple of 2 * kLanes, without widening them: their
-// magnitudes order as integers too.
-QK_INLINE int32_t narrow_maximum(const uint8_t* x, DType dtype, int64_t count) {
-  I low{}, high{};
-  for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    const I pairs = load<I>(x + 2 * i);
-    low = max_of(low, pairs & 0x7FFF);
-    high = max_of(high, pairs & kMagnitudeMask);
-  }
-  uint8_t top[sizeof(F)];
-  store_u16(top, splat<I>(reduce<Max>(max_of(low, high >> 16))));
-  return magnitude_bits(load_values(top, dtype))[0];
-}
-
-// Raises maxima[b] to the largest magnitude in block b of the span, whose values are in buffer `x`.
-template <bool kSkipNan>
-void raise_maxima(const float* x, const Span span, int32_t* maxima) {
-  int64_t b = 0;
-  if (span.block_cols == 1) {
-    for (; b < span.count; b += kLanes)
-      store(maxima + b, max_of(load<I>(maxima + b), magnitude<kSkipNan>(load<F>(x + b))));
-    return;
-  }
-  if (span.is_ragged()) {
-    for (; b < span.blocks; ++b) {
-      const int64_t begin = span.start(b), end = span.start(b + 1), whole = (end - begin) / kLanes * kLanes;
-      int32_t top = whole > 0 ? reduce<Max>(lane_maxima<kSkipNan>(x + begin, whole)) : 0;
-      for (int64_t i = begin + whole; i < end; ++i) top = std::max(top, magnitude<kSkipNan>(x[i]));
-      maxima[b] = std::max(maxima[b], top);
-    }
-    return;
-  }
-  for (; span.head == span.block_cols && (b + kLanes) * span.block_cols <= span.count; b += kLanes) {
-    const float* group = x + b * span.block_cols;
-    I lanes[kLanes] = {};
-    for (int64_t i = 0; i < span.block_cols; i += kLanes) {
-      QK_UNROLL
-      for (int j = 0; j < kLanes; ++j) {
-        lanes[j] = max_of(lanes[j], magnitude<kSkipNan>(load<F>(group + j * span.block_cols + i)));
-      }
-    }
-    store(maxima + b, max_of(load<I>(maxima + b), reduce_each<Max>(lanes)));
-  }
-  for (; b < span.blocks; ++b) {
-    const int64_t begin = span.start(b);
-    maxima[b] = std::max(maxima[b], reduce<Max>(lane_maxima<kSkipNan>(x + begin, span.start(b + 1) - begin)));
-  }
 }
 
 // ---- Stored scales

@@ -108,7 +108,8 @@ QK_INLINE auto reduce(V value) {
   return +value[0];
 }
 
-// Lane i of the result reduces rows[i]. It costs about as much as four reductions done one at a time.
+// Lane i of the result reduces rows[i], or with half as many rows, the ith half of one. It costs about as
+// much as four reductions done one at a time.
 template <class Op, int kCount = kLanes, class V>
 QK_INLINE V reduce_each(const V* rows) {
   if constexpr (kCount == 1) {

@@ -1,8 +1,8 @@
-// AVX2 with FMA and F16C. scalar.cpp describes the primitives.
+// AVX2 with FMA, F16C and BMI2. scalar.cpp describes the primitives.
 #ifdef __x86_64__
 #include "cpu/isa/system.h"
 
-QK_BEGIN_TARGET("avx2,fma,f16c")
+QK_BEGIN_TARGET("avx2,bmi2,fma,f16c")
 
 #define QK_LANES 8
 #include "cpu/vector.h"
@@ -22,9 +22,12 @@ namespace {
 
 constexpr int kRegisters = 16;
 
+constexpr bool kMultiplyAddIsFused = true;
 QK_INLINE F multiply_add(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 
-QK_INLINE void store_past_cache(float* p, F v) { _mm256_stream_ps(p, v); }
+QK_INLINE void store_past_cache(uint8_t* p, U v) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(p), __m256i(v));
+}
 QK_INLINE void finish_stores() { _mm_sfence(); }
 
 QK_INLINE __m128i load_8_bytes(const uint8_t* p) { return _mm_cvtsi64_si128(load<int64_t>(p)); }
@@ -47,9 +50,6 @@ QK_INLINE void store_u8(uint8_t* p, I v) { store_gathered<1>(p, v, splat<I>(0x0C
 QK_INLINE void store_u16(uint8_t* p, I v) {
   store_gathered<2>(p, v, I{0x05040100, 0x0D0C0908, 0, 0, 0x05040100, 0x0D0C0908}, I{0, 1, 4, 5});
 }
-QK_INLINE void store_upper_u16(uint8_t* p, I v) {
-  store_gathered<2>(p, v, I{0x07060302, 0x0F0E0B0A, 0, 0, 0x07060302, 0x0F0E0B0A}, I{0, 1, 4, 5});
-}
 QK_INLINE void store_u24(uint8_t* p, I v) {
   const I bytes{0x04020100, 0x09080605, 0x0E0D0C0A, 0, 0x04020100, 0x09080605, 0x0E0D0C0A};
   store_gathered<3>(p, v, bytes, I{0, 1, 2, 4, 5, 6});
@@ -71,6 +71,21 @@ QK_INLINE F widen_halves(UH v, bool upper) {
 }
 QK_INLINE void store_half(uint8_t* p, F v) { store(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
+QK_INLINE F permute(F values, I index) { return _mm256_permutevar8x32_ps(values, __m256i(index)); }
+
+QK_INLINE U narrow_to_halves(F a, F b) {
+  return U(_mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT),
+                            _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)));
+}
+QK_INLINE U upper_halves(I a, I b) {
+  return U(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a >> 16), __m256i(b >> 16)), 0xD8));
+}
+QK_INLINE U low_bytes(I a, I b, I c, I d) {
+  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(a), __m256i(b)),
+                                            _mm256_packus_epi32(__m256i(c), __m256i(d)));
+  return U(permute(F(bytes), I{0, 4, 1, 5, 2, 6, 3, 7}));
+}
+
 QK_INLINE F load_e5m2(const uint8_t* p) {
   return _mm256_cvtph_ps(_mm_unpacklo_epi8(__m128i{}, load_8_bytes(p)));
 }
@@ -81,7 +96,6 @@ QK_INLINE F load_e4m3(const uint8_t* p) {
   return _mm256_cvtph_ps(moved ^ (_mm_add_epi16(moved, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000)));
 }
 
-QK_INLINE F permute(F values, I index) { return _mm256_permutevar8x32_ps(values, __m256i(index)); }
 QK_INLINE F lookup(const Table& table, I index) {
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.part[0], __m256i(index)),
                           _mm256_permutevar8x32_ps(table.part[1], __m256i(index)), F(U(index) << 28));

@@ -2,7 +2,7 @@
 #ifdef __x86_64__
 #include "cpu/isa/system.h"
 
-QK_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+QK_BEGIN_TARGET("avx2,bmi2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 // GCC 12 takes the undefined vectors inside its own intrinsics for mistakes.
 #ifndef __clang__
@@ -28,9 +28,12 @@ namespace {
 
 constexpr int kRegisters = 32;
 
+constexpr bool kMultiplyAddIsFused = true;
 QK_INLINE F multiply_add(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 
-QK_INLINE void store_past_cache(float* p, F v) { _mm512_stream_ps(p, v); }
+QK_INLINE void store_past_cache(uint8_t* p, U v) {
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(p), __m512i(v));
+}
 QK_INLINE void finish_stores() { _mm_sfence(); }
 
 QK_INLINE I load_i8(const uint8_t* p) { return I(_mm512_cvtepi8_epi32(load<__m128i>(p))); }
@@ -38,10 +41,6 @@ QK_INLINE I load_u8(const uint8_t* p) { return I(_mm512_cvtepu8_epi32(load<__m12
 QK_INLINE I load_u16(const uint8_t* p) { return I(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
 QK_INLINE void store_u8(uint8_t* p, I v) { store(p, _mm512_cvtepi32_epi8(__m512i(v))); }
 QK_INLINE void store_u16(uint8_t* p, I v) { store(p, _mm512_cvtepi32_epi16(__m512i(v))); }
-QK_INLINE void store_upper_u16(uint8_t* p, I v) {
-  const I odd = lane_numbers() * 0x00040004 + 0x00030001;
-  store(p, _mm512_castsi512_si256(_mm512_permutexvar_epi16(__m512i(odd), __m512i(v))));
-}
 QK_INLINE void store_u24(uint8_t* p, I v) {
   const __m512i packed =
       _mm512_shuffle_epi8(__m512i(v), _mm512_set4_epi32(0, 0x0E0D0C0A, 0x09080605, 0x04020100));
@@ -67,6 +66,23 @@ QK_INLINE F widen_halves(UH v, bool upper) {
 }
 QK_INLINE void store_half(uint8_t* p, F v) { store(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
+QK_INLINE F permute(F values, I index) { return _mm512_permutexvar_ps(__m512i(index), values); }
+
+QK_INLINE U narrow_to_halves(F a, F b) {
+  const __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+  return U(_mm512_inserti64x4(low, _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1));
+}
+QK_INLINE U upper_halves(I a, I b) {
+  const __m512i odd = __m512i(lane_numbers() * 0x00040004 + 0x00030001);
+  return U(
+      _mm512_mask_permutexvar_epi16(_mm512_permutexvar_epi16(odd, __m512i(a)), 0xFFFF0000, odd, __m512i(b)));
+}
+QK_INLINE U low_bytes(I a, I b, I c, I d) {
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32(__m512i(a), __m512i(b)),
+                                            _mm512_packus_epi32(__m512i(c), __m512i(d)));
+  return U(permute(F(bytes), I{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}));
+}
+
 QK_INLINE F load_e5m2(const uint8_t* p) {
   return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load<__m128i>(p)), 8));
 }
@@ -76,7 +92,6 @@ QK_INLINE F load_e4m3(const uint8_t* p) {  // As in avx2.cpp.
                          (_mm256_add_epi16(moved, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000)));
 }
 
-QK_INLINE F permute(F values, I index) { return _mm512_permutexvar_ps(__m512i(index), values); }
 QK_INLINE F lookup(const Table& table, I index) {
   return _mm512_permutexvar_ps(__m512i(index), table.part[0]);
 }

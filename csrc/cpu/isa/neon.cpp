@@ -13,11 +13,12 @@ namespace {
 
 constexpr int kRegisters = 32;
 
+constexpr bool kMultiplyAddIsFused = true;
 QK_INLINE F multiply_add(F a, F b, F c) {
   return F(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 
-QK_INLINE void store_past_cache(float* p, F v) { store(p, v); }
+QK_INLINE void store_past_cache(uint8_t* p, U v) { store(p, v); }
 QK_INLINE void finish_stores() {}
 
 QK_INLINE uint8x8_t load_4_bytes(const uint8_t* p) {
@@ -35,7 +36,6 @@ QK_INLINE U gather_bytes(I v, U bytes) { return U(vqtbl1q_u8(uint8x16_t(v), uint
 
 QK_INLINE void store_u8(uint8_t* p, I v) { store(p, gather_bytes(v, U{0x0C080400})[0]); }
 QK_INLINE void store_u16(uint8_t* p, I v) { store(p, vmovn_u32(uint32x4_t(v))); }
-QK_INLINE void store_upper_u16(uint8_t* p, I v) { store(p, vshrn_n_u32(uint32x4_t(v), 16)); }
 QK_INLINE void store_u24(uint8_t* p, I v) {
   const U packed = gather_bytes(v, U{0x04020100, 0x09080605, 0x0E0D0C0A});
   memcpy(p, &packed, 12);
@@ -51,6 +51,15 @@ QK_INLINE F widen_halves(UH v, bool upper) {
   return from_half(upper ? vget_high_u16(uint16x8_t(v)) : vget_low_u16(uint16x8_t(v)));
 }
 QK_INLINE void store_half(uint8_t* p, F v) { store(p, vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(v)))); }
+
+QK_INLINE U narrow_to_halves(F a, F b) {
+  return U(vcvt_high_f16_f32(vcvt_f16_f32(float32x4_t(a)), float32x4_t(b)));
+}
+QK_INLINE U upper_halves(I a, I b) { return U(vuzp2q_u16(uint16x8_t(a), uint16x8_t(b))); }
+QK_INLINE U low_bytes(I a, I b, I c, I d) {
+  return U(vuzp1q_u8(uint8x16_t(vuzp1q_u16(uint16x8_t(a), uint16x8_t(b))),
+                     uint8x16_t(vuzp1q_u16(uint16x8_t(c), uint16x8_t(d)))));
+}
 
 QK_INLINE F load_e5m2(const uint8_t* p) { return from_half(vget_low_u16(vshll_n_u8(load_4_bytes(p), 8))); }
 QK_INLINE F load_e4m3(const uint8_t* p) {  // As in avx2.cpp.

@@ -11,15 +11,16 @@ namespace {
 // Vector registers, which size the products' tiles.
 constexpr int kRegisters = 16;
 
-// a * b + c, with one rounding or two. Only for results whose bits are not specified.
+// a * b + c, with one rounding if it is fused and otherwise two.
+constexpr bool kMultiplyAddIsFused = false;
 QK_INLINE F multiply_add(F a, F b, F c) { return a * b + c; }
 
 // A store that need not read its cache line first. `p` is aligned to a vector, and other threads may see the
 // value only after finish_stores().
-QK_INLINE void store_past_cache(float* p, F v) { store(p, v); }
+QK_INLINE void store_past_cache(uint8_t* p, U v) { store(p, v); }
 QK_INLINE void finish_stores() {}
 
-// Narrow integers, one for each lane. Stores keep the low bits, unless they say upper.
+// Narrow integers, one for each lane. Stores keep the low bits.
 QK_INLINE I load_i8(const uint8_t* p) { return I{int8_t(p[0]), int8_t(p[1]), int8_t(p[2]), int8_t(p[3])}; }
 QK_INLINE I load_u8(const uint8_t* p) { return I{p[0], p[1], p[2], p[3]}; }
 QK_INLINE I load_u16(const uint8_t* p) {
@@ -31,7 +32,6 @@ QK_INLINE void store_u8(uint8_t* p, I v) {
 QK_INLINE void store_u16(uint8_t* p, I v) {
   for (int i = 0; i < kLanes; ++i) store(p + 2 * i, uint16_t(v[i]));
 }
-QK_INLINE void store_upper_u16(uint8_t* p, I v) { store_u16(p, v >> 16); }
 QK_INLINE void store_u24(uint8_t* p, I v) {
   for (int i = 0; i < 3 * kLanes; ++i) p[i] = uint8_t(v[i / 3] >> (i % 3 * 8));
 }
@@ -49,6 +49,24 @@ QK_INLINE I load_u6(const uint8_t* p) {
 QK_INLINE F load_half(const uint8_t* p) { return decode_half<F>(load_u16(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) { return load_half(offset(&v, upper ? 2 * kLanes : 0)); }
 QK_INLINE void store_half(uint8_t* p, F v) { store_u16(p, encode_half(v)); }
+
+// Several vectors narrowed into one. low_bytes takes values from 0 to 255.
+QK_INLINE U narrow_to_halves(F a, F b) {
+  U joined;
+  store_half(offset(&joined, 0), a), store_half(offset(&joined, 2 * kLanes), b);
+  return joined;
+}
+QK_INLINE U upper_halves(I a, I b) {
+  U joined;
+  store_u16(offset(&joined, 0), a >> 16), store_u16(offset(&joined, 2 * kLanes), b >> 16);
+  return joined;
+}
+QK_INLINE U low_bytes(I a, I b, I c, I d) {
+  const auto word = [](I v) {
+    return uint32_t(v[0]) | uint32_t(v[1]) << 8 | uint32_t(v[2]) << 16 | uint32_t(v[3]) << 24;
+  };
+  return U{word(a), word(b), word(c), word(d)};
+}
 
 // An e5m2 code is the top byte of an fp16. An e4m3 code moved into an fp16 means 2^-8 of its value, and that
 // is what load_e4m3 returns.

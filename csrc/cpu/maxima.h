@@ -1,0 +1,112 @@
+// The largest magnitude in each block of a span.
+#pragma once
+
+#include "cpu/scales.h"
+
+namespace qk::cpu {
+namespace {
+
+template <bool kSkipNan, class V>
+QK_INLINE Bits<V> magnitude(V value) {
+  const Bits<V> bits = magnitude_bits(value);
+  if constexpr (kSkipNan) return bits > kInfBits ? Bits<V>{} : bits;
+  return bits;
+}
+
+// Lane by lane, over whole vectors.
+template <bool kSkipNan>
+QK_INLINE I lane_maxima(const float* x, int64_t count) {
+  I maxima = magnitude<kSkipNan>(load<F>(x));
+  for (int64_t i = kLanes; i < count; i += kLanes)
+    maxima = max_of(maxima, magnitude<kSkipNan>(load<F>(x + i)));
+  return maxima;
+}
+
+// Raises maxima[b] to the largest magnitude in block b of the span, whose values are in buffer `x`.
+template <bool kSkipNan>
+void raise_maxima(const float* x, const Span span, int32_t* maxima) {
+  int64_t b = 0;
+  if (span.block_cols == 1) {
+    for (; b < span.count; b += kLanes)
+      store(maxima + b, max_of(load<I>(maxima + b), magnitude<kSkipNan>(load<F>(x + b))));
+    return;
+  }
+  if (span.is_ragged()) {
+    for (; b < span.blocks; ++b) {
+      const int64_t begin = span.start(b), end = span.start(b + 1), whole = (end - begin) / kLanes * kLanes;
+      int32_t top = whole > 0 ? reduce<Max>(lane_maxima<kSkipNan>(x + begin, whole)) : 0;
+      for (int64_t i = begin + whole; i < end; ++i) top = std::max(top, magnitude<kSkipNan>(x[i]));
+      maxima[b] = std::max(maxima[b], top);
+    }
+    return;
+  }
+  for (; span.head == span.block_cols && (b + kLanes) * span.block_cols <= span.count; b += kLanes) {
+    const float* group = x + b * span.block_cols;
+    I lanes[kLanes] = {};
+    for (int64_t i = 0; i < span.block_cols; i += kLanes) {
+      const float* p = group + i;
+      QK_UNROLL
+      for (int j = 0; j < kLanes; ++j, advance(p, span.block_cols))
+        lanes[j] = max_of(lanes[j], magnitude<kSkipNan>(load<F>(p)));
+    }
+    store(maxima + b, max_of(load<I>(maxima + b), reduce_each<Max>(lanes)));
+  }
+  for (; b < span.blocks; ++b) {
+    const int64_t begin = span.start(b);
+    maxima[b] = std::max(maxima[b], reduce<Max>(lane_maxima<kSkipNan>(x + begin, span.start(b + 1) - begin)));
+  }
+}
+
+// ---- 16-bit values, which are not widened first: their magnitudes order as integers too
+
+struct PairMax {
+  QK_INLINE I operator()(I a, I b) const { return I(max_of(H(a), H(b))); }
+};
+
+QK_INLINE I pair_magnitudes(const uint8_t* p) { return load<I>(p) & 0x7FFF7FFF; }
+
+// The larger of each pair, as the bits of an fp32.
+QK_INLINE I widen_larger(I pairs, DType dtype) {
+  const I upper = max_of(pairs, pairs << 16) & ~0xFFFF;
+  if (dtype == DType::bfloat16) return upper;
+  uint8_t halves[2 * kLanes];
+  store_u16(halves, upper >> 16);
+  return bits_of(load_half(halves));
+}
+
+// As raise_maxima, for a span of whole vectors that is not ragged.
+void raise_narrow_maxima(const Dense x, const Span span, int32_t* maxima) {
+  const int64_t cols = span.block_cols;
+  const bool in_groups = span.head == cols && (cols == kLanes || cols % (2 * kLanes) == 0);
+  int64_t b = 0;
+  for (; in_groups && (b + kLanes) * cols <= span.count; b += kLanes) {
+    const uint8_t* group = offset(x.data, 2 * b * cols);
+    I lanes[kLanes] = {}, pairs;
+    if (cols == kLanes) {
+      QK_UNROLL
+      for (int j = 0; j < kLanes / 2; ++j) lanes[j] = pair_magnitudes(group + j * sizeof(I));
+      pairs = reduce_each<PairMax, kLanes / 2>(lanes);
+    } else {
+      for (int64_t i = 0; i < cols; i += 2 * kLanes) {
+        const uint8_t* p = group + 2 * i;
+        QK_UNROLL
+        for (int j = 0; j < kLanes; ++j, advance(p, 2 * cols))
+          lanes[j] = PairMax{}(lanes[j], pair_magnitudes(p));
+      }
+      pairs = reduce_each<PairMax>(lanes);
+    }
+    store(maxima + b, max_of(load<I>(maxima + b), widen_larger(pairs, x.dtype)));
+  }
+  for (; b < span.blocks; ++b) {
+    int64_t i = span.start(b);
+    const int64_t end = span.start(b + 1);
+    I pairs{};
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes)
+      pairs = PairMax{}(pairs, pair_magnitudes(offset(x.data, 2 * i)));
+    if (i < end) pairs = PairMax{}(pairs, load_u16(offset(x.data, 2 * i)) & 0x7FFF);
+    maxima[b] = std::max(maxima[b], reduce<Max>(widen_larger(pairs, x.dtype)));
+  }
+}
+
+}  // namespace
+}  // namespace qk::cpu

@@ -1,0 +1,112 @@
+// Dividing a span's values by their multipliers, without the divider where that gives the same bits.
+#pragma once
+
+#include "cpu/scales.h"
+
+namespace qk::cpu {
+namespace {
+
+enum class Division {
+  plain,
+  by_powers_of_two,  // The multipliers are, and so have exact reciprocals.
+  approximate,       // A value within an ulp of a tie may take the other code.
+};
+
+// Four vectors make one of bytes.
+constexpr int kGroupVectors = 4;
+using Group = F[kGroupVectors];
+
+// Memory to fetch while computing: `step` bytes for each value. Casts alternate between reading a span and
+// working on it, and would otherwise leave the memory bus idle half the time.
+struct Ahead {
+  const void* from;
+  int64_t distance, step;
+};
+
+struct Quotients {
+  Dense x;  // In whole vectors.
+  Span span;
+  const float* multipliers;
+  Division division;
+  // Under a multiplier below this, no code's value saturates. It is 0 if the scales were given, since x may
+  // then be any size, or NaN.
+  float tame_limit;
+  Ahead ahead;
+
+  QK_INLINE F vector(int64_t i) const { return load_values(offset(x.data, i * size_of(x.dtype)), x.dtype); }
+
+  // A span is tame if no quotient can be NaN, and nothing overflows. If it is, and x is in kDtype, this calls
+  // `body(i, quotients, multipliers, is_uncorrected)` for each whole group. Returns how many values that
+  // covered.
+  template <DType kDtype, class Body>
+  QK_INLINE int64_t for_each_tame_group(Body body) const {
+    constexpr int64_t kValues = kGroupVectors * kLanes;
+    const int64_t whole = span.count / kValues * kValues;
+    float reciprocals[kMostReciprocals];
+    if (whole == 0 || x.dtype != kDtype || tame_limit == 0 || !span.is_regular() ||
+        span.blocks > kMostReciprocals || !find_reciprocals(reciprocals)) {
+      return 0;
+    }
+    const auto run = [&](auto needs_correction) {
+      const int shift = span.shift();
+      for (int64_t i = 0; i < whole; i += kValues) {
+        Group quotients, scales;
+        QK_UNROLL
+        for (int j = 0; j < kGroupVectors; ++j) {
+          const int64_t at = i + j * kLanes;
+          if (j * kLanes * size_of(kDtype) % 64 == 0)
+            prefetch_near(ahead.from, ahead.distance + at * ahead.step);
+          const F value = load_values(offset(x.data, at * size_of(kDtype)), kDtype),
+                  reciprocal = splat<F>(reciprocals[at >> shift]);
+          scales[j] = splat<F>(multipliers[at >> shift]);
+          quotients[j] =
+              needs_correction ? corrected_product(value, scales[j], reciprocal) : value * reciprocal;
+        }
+        body(i, quotients, scales, !needs_correction);
+      }
+    };
+    division == Division::plain ? run(std::true_type{}) : run(std::false_type{});
+    return whole;
+  }
+
+  // Calls `body(i, quotient, multiplier)` for each vector from value `first` on.
+  template <class Body>
+  QK_INLINE void for_each_from(int64_t first, Body body) const {
+    for (int64_t i = first; i < span.count; i += kLanes) {
+      prefetch(ahead.from, ahead.distance + i * ahead.step);
+      const F multiplier = multiplier_at(span, multipliers, i);
+      body(i, vector(i) / divisor(multiplier), multiplier);
+    }
+  }
+
+ private:
+  static constexpr int64_t kMostReciprocals = 256;
+  // Multipliers between this and its reciprocal leave no remainder subnormal where its quotient is near a
+  // tie.
+  static constexpr float kLargest = 0x1p60f;
+
+  // The correctly rounded quotient, by Brisebarre, Muller and Raina, "Accelerating correctly rounded
+  // floating-point division when the divisor is known in advance" (2004). The signs are arranged to keep that
+  // of a zero.
+  static QK_INLINE F corrected_product(F value, F multiplier, F reciprocal) {
+    if constexpr (!kMultiplyAddIsFused) return value / multiplier;
+    const F estimate = value * reciprocal;
+    return multiply_add(multiply_add(estimate, multiplier, -value), -reciprocal, estimate);
+  }
+
+  // Returns whether all the multipliers are tame.
+  QK_INLINE bool find_reciprocals(float* reciprocals) const {
+    const float limit = std::min(kLargest, tame_limit);
+    I extreme{};
+    for (int64_t b = 0; b < span.blocks; b += kLanes) {
+      const F multiplier =
+          lane_numbers() < static_cast<int32_t>(span.blocks - b) ? load<F>(multipliers + b) : splat<F>(1.0f);
+      extreme |= ~((multiplier > 1 / kLargest) & (multiplier < limit));
+      store(reciprocals + b, 1.0f / multiplier);
+    }
+    return reduce<Sum>(extreme) == 0;
+  }
+};
+
+}  // namespace
+}  // namespace qk::cpu
