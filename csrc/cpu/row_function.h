@@ -29,8 +29,8 @@ class RowEvaluator {
     if (function_.kind == RowFunction::Kind::glu) {
       gate(row, out);
     } else {
-      const float* x = view_row(x_, row * cols_, cols_, out);
-      normalize(function_.residual ? add_residual(x, row, second_[worker], out) : x, row, out);
+      if (function_.residual) add_residual(row, second_[worker], out);
+      with_dtype(x_.dtype, [&](auto dtype) { normalize<dtype()>(row, out); });
     }
     const int64_t whole = cols_ / kLanes * kLanes;
     if (whole < cols_) store(out + whole, first_lanes(load<F>(out + whole), cols_ - whole));
@@ -39,54 +39,91 @@ class RowEvaluator {
 
  private:
   void gate(int64_t row, float* out) const {
-    const Dense x = x_, up{function_.up, x_.dtype};
-    const Activation activation = function_.activation;
-    for (int64_t i = row * cols_, end = i + cols_; i < end; i += kLanes, out += kLanes) {
-      store(out, activate(read_vector(x, i, end), activation) * read_vector(up, i, end));
-    }
+    with_dtype(x_.dtype, [&](auto dtype) {
+      if (function_.activation == Activation::silu) return gate<dtype(), Activation::silu>(row, out);
+      if (function_.activation == Activation::gelu) return gate<dtype(), Activation::gelu>(row, out);
+      gate<dtype(), Activation::relu>(row, out);
+    });
   }
 
-  const float* add_residual(const float* x, int64_t row, float* buffer, float* out) const {
+  template <DType kDtype, Activation kActivation>
+  __attribute__((noinline)) void gate(int64_t row, float* out) const {
+    const Dense x{x_.data, kDtype}, up{function_.up, kDtype};
+    int64_t i = row * cols_;
+    const int64_t end = i + cols_;
+    for (; i + kLanes <= end; i += kLanes, out += kLanes)
+      store(out, activate(read_vector(x, i, i + kLanes), kActivation) * read_vector(up, i, i + kLanes));
+    if (i < end) store(out, activate(read_vector(x, i, end), kActivation) * read_vector(up, i, end));
+  }
+
+  // `buffer` and `sum` are working space.
+  void add_residual(int64_t row, float* buffer, float* sum) const {
     const Dense residual{function_.residual, x_.dtype};
-    const float* old = view_row(residual, row * cols_, cols_, buffer);
     const int64_t cols = cols_, size = size_of(x_.dtype);
+    const float *x = view_row(x_, row * cols, cols, sum), *old = view_row(residual, row * cols, cols, buffer);
     for (int64_t i = 0; i < cols; i += kLanes) {
       prefetch(residual.data, ((row + 1) * cols + i) * size);
-      store(out + i, load<F>(x + i) + load<F>(old + i));
+      store(sum + i, load<F>(x + i) + load<F>(old + i));
     }
-    write_row(out, cols, function_.residual, x_.dtype, row * cols);
-    return view_row(residual, row * cols, cols, out);  // As rounded to its dtype.
+    write_row(sum, cols, function_.residual, x_.dtype, row * cols);
   }
 
-  // The mean of `term` over the row. Four sums hide the latency of an add.
-  template <class Term>
-  QK_INLINE float mean(const float* x, Term term) const {
-    F sums[4] = {};
+  struct Moments {
+    float mean, mean_square;
+  };
+
+  // Of a row's differences from `pivot`. Four sums of each hide the latency of an add.
+  template <DType kDtype>
+  QK_INLINE Moments moments(const uint8_t* x, float pivot) const {
+    constexpr int64_t kSize = size_of(kDtype);
+    const int64_t cols = cols_;
+    F sums[4] = {}, squares[4] = {};
+    const auto add = [&](int j, F difference) {
+      sums[j] += difference;
+      squares[j] = multiply_add(difference, difference, squares[j]);
+    };
     int64_t i = 0;
-    for (; i + 4 * kLanes <= cols_; i += 4 * kLanes) {
+    for (; i + 4 * kLanes <= cols; i += 4 * kLanes) {
       QK_UNROLL
-      for (int j = 0; j < 4; ++j) sums[j] += term(load<F>(x + i + j * kLanes));
+      for (int j = 0; j < 4; ++j) add(j, load_values(x + (i + j * kLanes) * kSize, kDtype) - pivot);
     }
-    for (; i < cols_; i += kLanes) sums[0] += first_lanes(term(load<F>(x + i)), cols_ - i);
-    return reduce<Sum>((sums[0] + sums[1]) + (sums[2] + sums[3])) / static_cast<float>(cols_);
+    for (; i < cols; i += kLanes) add(0, first_lanes(read_vector({x, kDtype}, i, cols) - pivot, cols - i));
+    const auto mean = [cols](const F* parts) {
+      return reduce<Sum>((parts[0] + parts[1]) + (parts[2] + parts[3])) / static_cast<float>(cols);
+    };
+    return {mean(sums), mean(squares)};
   }
 
-  void normalize(const float* x, int64_t row, float* out) const {
-    const float center =
-        function_.kind == RowFunction::Kind::layer_norm ? mean(x, [](F v) { return v; }) : 0.0f;
-    const float variance = mean(x, [center](F v) { return (v - center) * (v - center); });
+  // Of x's row, or of the residual's as rounded to its dtype.
+  template <DType kDtype>
+  __attribute__((noinline)) void normalize(int64_t row, float* out) const {
+    constexpr int64_t kSize = size_of(kDtype);
+    const int64_t cols = cols_;
+    const uint8_t* x = offset(function_.residual ? function_.residual : x_.data, row * cols * kSize);
+    const Moments about = moments<kDtype>(x, 0);
+    float center = 0, variance = about.mean_square;
+    if (function_.kind == RowFunction::Kind::layer_norm) {
+      center = about.mean;
+      variance -= center * center;
+      // That difference cancels if the mean is the larger part, which takes a second pass.
+      if (!(center * center <= variance) || variance > kFloatMax)
+        variance = moments<kDtype>(x, center).mean_square;
+    }
     const float factor = 1.0f / std::sqrt(variance + function_.eps);
     const float *weight = weight_, *bias = bias_;
+    const auto write = [&](int64_t i, F v) {
+      v = (v - center) * factor;
+      if (weight && bias) return store(out + i, multiply_add(v, load<F>(weight + i), load<F>(bias + i)));
+      store(out + i, weight ? v * load<F>(weight + i) : bias ? v + load<F>(bias + i) : v);
+    };
     // Half of the next row is fetched here, and the rest while this one is encoded.
-    const int64_t size = size_of(x_.dtype);
-    const uint8_t* next = offset(x_.data, (row + 1) * cols_ * size);
-    for (int64_t i = 0, cols = cols_; i < cols; i += kLanes) {
-      prefetch(next, i * size / 2);
-      F v = (load<F>(x + i) - center) * factor;
-      if (weight) v *= load<F>(weight + i);
-      if (bias) v += load<F>(bias + i);
-      store(out + i, v);
+    const uint8_t* next = offset(x_.data, (row + 1) * cols * kSize);
+    int64_t i = 0;
+    for (; i + kLanes <= cols; i += kLanes) {
+      prefetch(next, i * kSize / 2);
+      write(i, load_values(x + i * kSize, kDtype));
     }
+    if (i < cols) write(i, load_some(x + i * kSize, kDtype, cols - i));
   }
 
   RowFunction function_;
