@@ -46,9 +46,18 @@ class Epilogue {
     const int64_t stride = p_.n * size_of(dtype), count = count_;
     const F bias = bias_, w_multipliers = w_multipliers_;
     uint8_t* out = offset(p_.out, row * stride + col_ * size_of(dtype));
+    const auto biased = [&](int64_t i) {
+      return (x_multipliers ? to_float(I(sums[i] - excess)) * (x_multipliers[i] * w_multipliers)
+                            : F(sums[i])) +
+             bias;
+    };
+    // The usual case, without the branches.
+    if (dtype == DType::float32 && activation == Activation::none && count == kLanes) {
+      for (int64_t i = 0; i < rows; ++i, out += stride) store(out, biased(i));
+      return;
+    }
     for (int64_t i = 0; i < rows; ++i, out += stride) {
-      F y = x_multipliers ? to_float(I(sums[i] - excess)) * (x_multipliers[i] * w_multipliers) : F(sums[i]);
-      y = activate(y + bias, activation);
+      F y = activate(biased(i), activation);
       if (dtype == DType::int32) y = F(to_int32(y));
       count == kLanes ? store_values(out, dtype, y) : store_some(out, dtype, y, count);
     }

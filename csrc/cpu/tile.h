@@ -27,41 +27,42 @@ struct Tile {
   const uint8_t* w;
   int64_t w_stride;  // Bytes.
   int64_t words;
-  uint32_t* sums;
-  int64_t sums_stride;  // Words.
+  uint32_t* sums;  // [kTileRows][kTileVectors].
   bool accumulate;
-  // One line of input for each word, and one of output for every fourth until `output_lines` are done.
-  // Fetching in a burst outside the loop would stall on the same queue as the misses that it is meant to
-  // hide.
+  // Input moves on a step for each word, and output for every fourth until `output_lines` are done. Fetching
+  // in a burst
+  // outside the loop would stall on the same queue as the misses that it is meant to hide.
   Lines input, output;
   int64_t output_lines;
 };
 
 template <bool kExact, int kVectors>
-__attribute__((noinline)) void multiply_tile(const Tile tile) {
+__attribute__((noinline)) void multiply_tile(const Tile& tile) {
   using V = std::conditional_t<kExact, U, F>;
-  V sums[kTileRows][kVectors];
-  const auto place = [&tile](int r, int v) { return tile.sums + r * tile.sums_stride + v * kLanes; };
-  QK_UNROLL
-  for (int r = 0; r < kTileRows; ++r) {
+  V sums[kTileRows][kVectors] = {};
+  const auto place = [sums = tile.sums](int r, int v) {
+    return sums + (r * kTileVectors<kExact> + v) * kLanes;
+  };
+  if (tile.accumulate) {
     QK_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = tile.accumulate ? load<V>(place(r, v)) : V{};
+    for (int r = 0; r < kTileRows; ++r) {
+      QK_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = load<V>(place(r, v));
+    }
   }
   const uint32_t* x = tile.x;
   // Half the rows from each of two pointers fits x86's addressing modes.
   constexpr int kHalf = kTileRows / 2;
   const int64_t stride = tile.w_stride;
-  const uint8_t *low = tile.w, *high = low + kHalf * stride, *const end = low + 4 * tile.words;
-  uintptr_t input = tile.input.next, output = tile.output.next;
-  const auto step = [&]() __attribute__((always_inline)) {
-    prefetch(nullptr, input);
+  const uint8_t *low = tile.w, *high = low + kHalf * stride;
+  const auto step = [&](int word) __attribute__((always_inline)) {
     V rows[kVectors];
     QK_UNROLL
-    for (int v = 0; v < kVectors; ++v) rows[v] = load<V>(x + v * kLanes);
+    for (int v = 0; v < kVectors; ++v) rows[v] = load<V>(x + (word * kVectors + v) * kLanes);
     QK_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
-      const uint8_t* word = (r < kHalf ? low : high) + r % kHalf * stride;
-      const V weight = splat<V>(load<std::conditional_t<kExact, uint32_t, float>>(word));
+      const uint8_t* from = (r < kHalf ? low : high) + r % kHalf * stride + 4 * word;
+      const V weight = splat<V>(load<std::conditional_t<kExact, uint32_t, float>>(from));
       QK_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         if constexpr (kExact) {
@@ -71,14 +72,19 @@ __attribute__((noinline)) void multiply_tile(const Tile tile) {
         }
       }
     }
-    low += 4, high += 4, x += kVectors * kLanes, input += tile.input.step;
   };
-  for (const uint8_t *due = low, *stop = low + 16 * std::min(tile.output_lines, tile.words / 4);
-       low < stop;) {
-    if (low == due) prefetch(nullptr, output), output += tile.output.step, due += 16;
-    step();
+  uintptr_t input = tile.input.next, output = tile.output.next;
+  const int64_t input_step = 2 * tile.input.step, output_step = tile.output.step;
+  const uintptr_t last_output = output + std::max<int64_t>(0, tile.output_lines - 1) * tile.output.step;
+  for (const uint8_t* end = low + tile.words / 4 * 16; low < end;
+       low += 16, high += 16, x += 4 * kVectors * kLanes) {
+    prefetch(nullptr, input), step(0), step(1);
+    prefetch(nullptr, input + input_step), step(2), step(3);
+    input += 2 * input_step;
+    prefetch(nullptr, output);
+    output = std::min<uintptr_t>(output + output_step, last_output);
   }
-  while (low < end) step();
+  for (int64_t left = tile.words % 4; left > 0; --left, low += 4, high += 4, x += kVectors * kLanes) step(0);
   QK_UNROLL
   for (int r = 0; r < kTileRows; ++r) {
     QK_UNROLL

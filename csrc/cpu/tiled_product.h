@@ -44,7 +44,7 @@ class TiledProduct {
     x_ = arena.take<uint32_t>(slab * words_);
     x_multipliers_ = arena.take<float>(kExact ? slab : 0);
     staged_ = arena.take<uint32_t>(workers_, std::max(block_cols_ * staged_stride(), kLanes * kPackedWords));
-    sums_ = arena.take<uint32_t>(workers_, block_cols_ * block_rows_);
+    sums_ = arena.take<uint32_t>(workers_, block_cols_ * (words_ > block_words_ ? block_rows_ : kPanel));
     if constexpr (kExact && kDotIsBiased) excess_ = arena.take<uint32_t>(m_parts_, groups * kGroup);
     if constexpr (!kExact) {
       const int64_t capacity =
@@ -72,7 +72,7 @@ class TiledProduct {
                 if (rows <= 0) return;
                 const int64_t cols = std::min({block_cols_, (end - task) * kGroup, groups * kGroup - col});
                 multiply_block(w, worker, first + in_slab, in_slab, rows, col, cols);
-                write_block(worker, first + in_slab, in_slab, rows, col, cols);
+
                 task += cols / kGroup;
               }
             });
@@ -86,7 +86,9 @@ class TiledProduct {
   static constexpr int64_t kGroup = std::max(kLanes, kTileRows);  // Weight rows: whole tiles and vectors.
   // Measured on a 1.25 MB L2. Processors without AVX-512 often have 512 kB.
   static constexpr int64_t kResidentBytes = kLanes == 16 ? 448 << 10 : 256 << 10;
-  static constexpr int64_t kMostRows = 512, kStreamedCols = 32, kResidentCols = 128;
+  static constexpr int64_t kMostRows = 512, kResidentCols = 128;
+  // Codes are read again for their excess, which is quickest while they are still in L1.
+  static constexpr int64_t kStreamedCols = kCodesAreWords ? 16 : 32;
   static constexpr int64_t kDecodedWords = kLanes == 16 ? 512 : 256;
   static constexpr int64_t kPackedWords = 256;
   static constexpr int64_t kTilesPerLine = 16 / kTileRows;  // Of fp32 output.
@@ -157,13 +159,12 @@ class TiledProduct {
     const auto panel = [&](int64_t vector, int64_t word) {
       return x_ + (in_slab + vector * kLanes) * words_ + word * std::min(kVectors, vectors - vector) * kLanes;
     };
-    if (words_ == 0) memset(sums_[worker], 0, sums_.bytes);
-    for (int64_t word = 0; word < words_; word += block_words_) {
-      Tile tile;
+    // With no words there is still one round, which writes sums of nothing.
+    for (int64_t word = 0; word < std::max<int64_t>(words_, 1); word += block_words_) {
+      Tile tile{};
       tile.words = std::min(block_words_, words_ - word);
-      tile.sums_stride = block_rows_;
       tile.accumulate = word > 0;
-      stage(w, worker, col, cols, word, tile);
+      if (words_ > 0) stage(w, worker, col, cols, word, tile);
       const uint8_t* const block = tile.w;
       const bool is_last = word + tile.words == words_;
       // Each tile prefetches its share of whatever streams: the next weight rows, or the next panel.
@@ -176,45 +177,62 @@ class TiledProduct {
           tile.input = {address(next), ceil_div(4 * kPanel, tiles)};
         }
         tile.x = panel(vector, word);
-        const int64_t share = ceil_div(std::min(kPanel, rows - vector * kLanes), kTilesPerLine);
+        const int64_t first = vector * kLanes, panel_rows = std::min(kPanel, rows - first);
+        const int64_t share = ceil_div(panel_rows, kTilesPerLine);
+        // Sums that need not outlast their panel all take the same place, which stays in L1.
+        uint32_t* const sums = sums_[worker] + (words_ > block_words_ ? first * block_cols_ : 0);
         tile.output_lines = is_last ? share : 0;
         for (int64_t t = 0; t < tiles; ++t) {
           tile.w = block + t * kTileRows * tile.w_stride;
-          tile.sums = sums_[worker] + t * kTileRows * block_rows_ + vector * kLanes;
-          const int64_t first =
-              (row + vector * kLanes + t % kTilesPerLine * share) * p_.n + col + t / kTilesPerLine * 16;
-          tile.output = {address(p_.out) + first * size, p_.n * size};
+          tile.sums = sums + t * kTileRows * kPanel;
+          const int64_t line =
+              (row + first + t % kTilesPerLine * share) * p_.n + col + t / kTilesPerLine * 16;
+          tile.output = {address(p_.out) + line * size, p_.n * size};
           multiply_tile<kExact>(tile, std::min(kVectors, vectors - vector));
           tile.input.next += tile.words * tile.input.step;
         }
+        // A panel's stores are few enough to drain while the next one is multiplied.
+        if (is_last) write_panel(sums, row + first, in_slab + first, panel_rows, col, cols);
       }
     }
   }
 
-  // What x's bias added to the sums of kLanes weight rows. It is found in the first slab, while those
+  // What x's bias added to the sums of kLanes weight rows. It is found with a part's first panel, while those
   // rows are in the cache.
-  U weight_excess(int64_t part, int64_t col, bool is_first_slab) const {
+  U weight_excess(int64_t part, int64_t col, bool is_first_panel) const {
     uint32_t* kept = excess_[part] + col;
-    if (is_first_slab) {
-      U lanes[kLanes];
-      for (int r = 0; r < kLanes; ++r)
-        lanes[r] = bias_excess(p_.w.data + std::min(col + r, p_.n - 1) * p_.k, p_.k);
+    if (is_first_panel) {
+      const int64_t k = p_.k, whole = col + kLanes <= p_.n ? k / kDotBytes * kDotBytes : 0;
+      U lanes[kLanes] = {};
+      for (int64_t i = 0; i < whole; i += kDotBytes) {
+        const uint8_t* codes = p_.w.data + col * k + i;
+        QK_UNROLL
+        for (int r = 0; r < kLanes; ++r, advance(codes, k))
+          lanes[r] = dot(lanes[r], splat<U>(kDotBias), load_dot(codes));
+      }
+      U rest[kLanes];
+      if (whole < k) {
+        for (int r = 0; r < kLanes; ++r)
+          rest[r] = bias_excess(p_.w.data + std::min(col + r, p_.n - 1) * k + whole, k - whole);
+        QK_UNROLL
+        for (int r = 0; r < kLanes; ++r) lanes[r] += rest[r];
+      }
       store(kept, reduce_each<Sum>(lanes));
     }
     return load<U>(kept);
   }
 
-  void write_block(int64_t worker, int64_t row, int64_t in_slab, int64_t rows, int64_t col,
+  void write_panel(const uint32_t* sums, int64_t row, int64_t in_slab, int64_t rows, int64_t col,
                    int64_t cols) const {
     for (int64_t j = 0; j < std::min(cols, p_.n - col); j += kLanes) {
       const Epilogue epilogue(p_, col + j);
-      const U excess = kExact && kDotIsBiased
-                           ? weight_excess(in_slab / block_rows_, col + j, row < block_rows_ * m_parts_)
-                           : U{};
+      U excess{};
+      if constexpr (kExact && kDotIsBiased)
+        excess = weight_excess(in_slab / block_rows_, col + j, row == in_slab && in_slab % block_rows_ == 0);
       for (int64_t i = 0; i < rows; i += kLanes) {
         U square[kLanes];
         QK_UNROLL
-        for (int r = 0; r < kLanes; ++r) square[r] = load<U>(sums_[worker] + (j + r) * block_rows_ + i);
+        for (int r = 0; r < kLanes; ++r) square[r] = load<U>(sums + (j + r) * kPanel + i);
         transpose(square);
         epilogue.write(row + i, std::min<int64_t>(kLanes, rows - i), square,
                        kExact ? x_multipliers_ + in_slab + i : nullptr, excess);
