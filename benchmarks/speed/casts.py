@@ -166,7 +166,7 @@ def against_peers(x: Tensor, format: str) -> Race:
         for rival in contenders
         if rival.name in goals
     ]
-    return Race(f"allocating cast {format}", contenders, targets)
+    return Race(f"allocating cast {format}", contenders, targets, result_bytes=x.nbytes)
 
 
 def adapters(x: Tensor) -> Race:

@@ -65,9 +65,8 @@ def growth(rounds: int, device: torch.device) -> Iterator[Cost]:
     }
     for name, make in works.items():
         calls = [make(1), make(10)]
-        small, large = run(
-            Race("", [Contender("", lambda call=call: call) for call in calls]), rounds, device
-        )
+        contenders = [Contender("", lambda call=call: call) for call in calls]
+        small, large = run(Race("", contenders, result_bytes=48 << 20), rounds, device)
         yield Cost("time for ten times the work, as a multiple", name, large.seconds / small.seconds, 10)
         yield Cost(
             "memory for ten times the work, as a multiple",

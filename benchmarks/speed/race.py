@@ -42,12 +42,16 @@ class Target:
 
 @dataclass
 class Race:
-    """The first contender is the limit or baseline. Each sample is the mean of `repeats` calls."""
+    """The first contender is the limit or baseline. Each sample is the mean of `repeats` calls.
+
+    With `result_bytes`, every contender's result of that size or more comes fresh from the system.
+    """
 
     title: str
     contenders: list[Contender]
     targets: list[Target] = field(default_factory=list)
     repeats: int = 1
+    result_bytes: int = 0
 
 
 @dataclass
@@ -78,6 +82,15 @@ def sample(call: Call, repeats: int, device: torch.device) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def fill_holes(size: int) -> list[torch.Tensor]:
+    """Takes, without touching them, the free pieces of malloc's heap that could hold `size` bytes.
+
+    Whether a large tensor lands in one, and so is spared its page faults, depends on small allocations made
+    long before. It decides a race by luck: `clone` takes 2.5 times as long without one.
+    """
+    return [torch.empty(size - 4096, dtype=torch.uint8) for _ in range(32)] if size else []
+
+
 def prepare(contender: Contender) -> tuple[Result, Call | None]:
     result = Result(contender.name, contender.is_peer)
     try:
@@ -104,7 +117,9 @@ def run(race: Race, rounds: int, device: torch.device) -> list[Result]:
                 continue
             if contender.has_own_threads and torch.get_num_threads() > 1:
                 time.sleep(0.03)  # Until torch's idle threads stop spinning.
+            held = fill_holes(race.result_bytes)
             samples.append(sample(call, race.repeats, device))
+            del held
     for _, result, _, samples in entries:
         result.seconds = statistics.median(samples) if samples else None
     return [result for _, result, _, _ in entries]

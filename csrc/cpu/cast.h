@@ -56,7 +56,7 @@ class CastPlan {
         caster_(cast_, workers_, tiling_.cols, !tiling_.holds_blocks, arena),
         values_(arena.take<float>(workers_, tiling_.cols)) {
     if (has_maxima_pass()) maxima_ = arena.take<int32_t>(workers_, caster_.blocks() + kLanes);
-    if (Caster::needs_tensor_amax(cast_)) tensor_amax_ = arena.take<int32_t>(workers_, 1);
+    if (Caster::needs_tensor_amax(cast_) || is_one_block()) tensor_amax_ = arena.take<int32_t>(workers_, 1);
   }
 
   void run() {
@@ -91,6 +91,9 @@ class CastPlan {
   bool has_maxima_pass() const {
     return !Caster::has_static_scales(cast_) && (!tiling_.holds_blocks || tiling_.count == 0);
   }
+
+  // Whether the only block's maximum is the tensor's. Under a given tensor scale it would leave out NaNs.
+  bool is_one_block() const { return caster_.blocks() == 1 && !cast_.given.data; }
 
   template <class Body>
   void for_each_tile(const Body& body) const {
@@ -139,16 +142,27 @@ class CastPlan {
   }
 
   int32_t find_tensor_amax() const {
-    const Layout one_block = layout_of({cast_.layout.element, kWholeAxis, kWholeAxis, {}, {}},
-                                       cast_.layout.rows, cast_.layout.cols);
+    const Layout& layout = cast_.layout;
     for (int64_t worker = 0; worker < workers_; ++worker) *tensor_amax_[worker] = 0;
-    for_each_tile([&](int64_t worker, int64_t, int64_t first_row, int64_t end_row, const Span& span) {
-      for (int64_t row = first_row; row < end_row; ++row) {
-        prefetch_after(row, span);
-        const Span whole(one_block, span.first, span.count);
-        caster_.raise_maxima(read(worker, row, whole), whole, tensor_amax_[worker]);
-      }
-    });
+    if (cast_.smooth) {
+      const Layout one_block =
+          layout_of({layout.element, kWholeAxis, kWholeAxis, {}, {}}, layout.rows, layout.cols);
+      for_each_tile([&](int64_t worker, int64_t, int64_t first_row, int64_t end_row, const Span& tile) {
+        const Span span(one_block, tile.first, tile.count);
+        for (int64_t row = first_row; row < end_row; ++row) {
+          prefetch_after(row, span);
+          caster_.raise_maxima(read(worker, row, span), span, tensor_amax_[worker]);
+        }
+      });
+    } else {
+      share(device_, workers_, layout.rows * layout.cols, 4 * kElementsPerWorker,
+            [&](int64_t worker, int64_t first, int64_t end) {
+              const int32_t largest = with_dtype(cast_.x.dtype, [&](auto dtype) {
+                return largest_magnitude<dtype()>(cast_.x.data, first, end);
+              });
+              *tensor_amax_[worker] = std::max(*tensor_amax_[worker], largest);
+            });
+    }
     int32_t amax = 0;
     for (int64_t worker = 0; worker < workers_; ++worker) amax = std::max(amax, *tensor_amax_[worker]);
     return amax;
@@ -157,6 +171,10 @@ class CastPlan {
   void store_all_scales() const {
     const int64_t blocks = caster_.blocks();
     memset(maxima_[0], 0, workers_ * maxima_.bytes);
+    if (is_one_block()) {
+      *maxima_[0] = find_tensor_amax();
+      return caster_.find_scales(maxima_[0], 0, 1, nullptr);
+    }
     for_each_tile([&](int64_t worker, int64_t band, int64_t first_row, int64_t end_row, const Span& span) {
       int32_t* maxima = maxima_[worker] + band * cast_.layout.col_blocks + span.first_block;
       for (int64_t row = first_row; row < end_row; ++row) {

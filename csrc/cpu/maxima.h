@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/scales.h"
+#include "cpu/stream.h"
 
 namespace qk::cpu {
 namespace {
@@ -106,6 +107,32 @@ void raise_narrow_maxima(const Dense x, const Span span, int32_t* maxima) {
     if (i < end) pairs = PairMax{}(pairs, load_u16(offset(x.data, 2 * i)) & 0x7FFF);
     maxima[b] = std::max(maxima[b], reduce<Max>(widen_larger(pairs, x.dtype)));
   }
+}
+
+// ---- A whole tensor
+
+// The largest magnitude among values [first, end). They are read as several streams side by side, which
+// thin_product.h explains.
+template <DType kDtype>
+int32_t largest_magnitude(const void* x, int64_t first, int64_t end) {
+  constexpr int64_t kSize = size_of(kDtype), kStreams = 16, kLine = 64;
+  const int64_t run = (end - first) * kSize / (kStreams * kLine) * kLine;
+  I tops[2] = {};
+  for (int64_t i = 0; i < run; i += kLine) {
+    const uint8_t* p = offset(x, first * kSize + i);
+    QK_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream, advance(p, run)) {
+      prefetch_near(p, 4 * kLine);
+      I& top = tops[stream % 2];
+      for (size_t j = 0; j < kLine; j += sizeof(I))
+        top =
+            kSize == 4 ? max_of(top, magnitude_bits(load<F>(p + j))) : PairMax{}(top, pair_magnitudes(p + j));
+    }
+  }
+  I top = kSize == 4 ? max_of(tops[0], tops[1]) : widen_larger(PairMax{}(tops[0], tops[1]), kDtype);
+  for (int64_t i = first + kStreams * run / kSize; i < end; i += kLanes)
+    top = max_of(top, magnitude_bits(read_vector({x, kDtype}, i, end)));
+  return reduce<Max>(top);
 }
 
 }  // namespace
