@@ -150,10 +150,10 @@ FORMATS = {
 
 def as_format(format: Format | str) -> Format:
     """The format with this name, or the format itself."""
-    if isinstance(format, Format):
-        return format
-    if not isinstance(format, str):
+    if isinstance(format, str):
+        if format not in FORMATS:
+            check_choice("format", format, FORMATS)
+        return FORMATS[format]
+    if not isinstance(format, Format):
         raise TypeError(f"format is {format!r}; it must be a Format or a name in qkernels.FORMATS")
-    if format not in FORMATS:
-        check_choice("format", format, FORMATS)
-    return FORMATS[format]
+    return format

@@ -237,20 +237,22 @@ def _norm_quantize(
     scale: Tensor | float | None,
     residual: Tensor | None,
     eps: float,
-    **parameters: Tensor | None,
+    weight: Tensor | None,
+    *bias: Tensor | None,
 ) -> QTensor:
     format = as_format(format)
-    check_float(f"{name}: x", x)
+    check_float(name, x, ": x")
     if not isinstance(eps, (float, int, Real, Tensor)):
         raise TypeError(f"{name}: eps is {eps!r}; it must be a number")
-    for label, parameter in parameters.items():
-        if parameter is not None:
-            check_float(f"{name}: {label}", parameter)
+    if weight is not None:
+        check_float(name, weight, ": weight")
+    if bias and bias[0] is not None:
+        check_float(name, bias[0], ": bias")
     if scale is not None:
         scale = _given_scale(name, scale, format, x)
     if residual is not None:
         _check_writable(f"{name}: residual", residual, x)
-    parts = ops.call(op, x, format.key, scale, residual, eps, *parameters.values())
+    parts = ops.call(op, x, format.key, scale, residual, eps, weight, *bias)
     if residual is not None:
         mark_written(residual)
     return _quantized(parts, format, x)
@@ -269,9 +271,7 @@ def rms_norm_quantize(
 
     ``residual`` is updated in place with ``residual + x``, and that sum is what gets normalised.
     """
-    return _norm_quantize(
-        "rms_norm_quantize", ops.rms_norm_quantize, x, format, scale, residual, eps, weight=weight
-    )
+    return _norm_quantize("rms_norm_quantize", ops.rms_norm_quantize, x, format, scale, residual, eps, weight)
 
 
 def layer_norm_quantize(
@@ -289,9 +289,7 @@ def layer_norm_quantize(
     ``residual`` is updated in place with ``residual + x``, and that sum is what gets normalised.
     """
     op = ops.layer_norm_quantize
-    return _norm_quantize(
-        "layer_norm_quantize", op, x, format, scale, residual, eps, weight=weight, bias=bias
-    )
+    return _norm_quantize("layer_norm_quantize", op, x, format, scale, residual, eps, weight, bias)
 
 
 def glu_quantize(

@@ -22,11 +22,12 @@ def check_float_dtype(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} is {dtype!r}; it must be torch.float32, torch.float16 or torch.bfloat16")
 
 
-def check_float(name: str, tensor: Tensor) -> None:
+def check_float(name: str, tensor: Tensor, suffix: str = "") -> None:
+    """``suffix`` completes ``name``. Joining them only for an error keeps a small call quick."""
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a Tensor")
+        raise TypeError(f"{name}{suffix} is a {type(tensor).__name__}; it must be a Tensor")
     if tensor.dtype not in FLOAT_DTYPES:
-        check_float_dtype(name, tensor.dtype)
+        check_float_dtype(name + suffix, tensor.dtype)
 
 
 def _check_stored(name: str, tensor: object, dtype: torch.dtype, format: Format) -> None:
