@@ -60,18 +60,6 @@ def _needs_grad(x: Tensor, bias: Tensor | None = None) -> bool:
     return (wanted or torch._C._are_functorch_transforms_active()) and torch.is_grad_enabled()
 
 
-def is_plain_inference(x: Tensor) -> bool:
-    """Whether ``x`` is a real tensor, and no tracing, derivative or autocast could apply to a call on it."""
-    return not (
-        is_compiling()
-        or type(x) is not Tensor
-        or x.is_meta
-        or torch.is_grad_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or forward_ad._current_level >= 0
-    )
-
-
 def _refuse_tangents(*tensors: Tensor | None) -> None:
     # Torch drops a custom operator's tangents without a word, which would read as a derivative of zero.
     if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):

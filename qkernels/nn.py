@@ -8,14 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from qkernels import ops
 from qkernels.formats import WHOLE_AXIS, Format, as_format
-from qkernels.functional import fake_quantize, is_plain_inference, quantize, quantized_linear
+from qkernels.functional import fake_quantize, quantize, quantized_linear
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
 __all__ = ["Linear"]
+
+_eager_linear = getattr(ops.linear_no_grad, "_op", ops.linear_no_grad)  # As in ops.call.
 
 
 def has_tensor_scale(format: Format | None) -> bool:
@@ -223,23 +228,25 @@ class Linear(torch.nn.Linear):
         return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
 
     def forward(self, input: Tensor) -> Tensor:
-        # Attribute access to a module's tensors goes through __getattr__, at about a microsecond each.
-        buffers: dict[str, Any] = self._buffers
-        bias, smooth, scale = self._parameters["bias"], buffers["smooth"], buffers["input_scale"]
-        format = self.input_format
-        # Generating text evicts Python from the cache between layers, and its checks then take a fifth of a
-        # layer's time. The operator makes the same ones, so it is tried first.
+        # Generating text evicts Python from the cache between layers, and every lookup or check then costs up to
+        # a microsecond. So this avoids Module.__getattr__, and in plain inference leaves the checks to the operator.
+        state = self.__dict__
+        buffers, bias, format = state["_buffers"], state["_parameters"]["bias"], state["input_format"]
+        smooth, scale = buffers["smooth"], buffers["input_scale"]
         if (
-            is_plain_inference(input)
-            and not self.simulate
+            not (
+                is_dynamo_compiling() or is_grad_enabled() or _is_any_autocast_enabled() or state["simulate"]
+            )
+            and type(input) is Tensor
+            and forward_ad._current_level < 0
             and (format is not None or smooth is None)
-            and (self._tail is None or input.shape[-1:] == self._tail)
+            and (state["_tail"] is None or input.shape[-1:] == state["_tail"])
         ):
             try:
-                result: Tensor = ops.linear_no_grad._op(  # type: ignore[attr-defined]
-                    input, buffers["weight_data"], None, bias, None, self.weight_format.key,
+                result: Tensor = _eager_linear(
+                    input, buffers["weight_data"], None, bias, None, state["weight_format"].key,
                     buffers["weight_scale"], buffers["weight_global_scale"],
-                    format and format.key, scale, smooth,
+                    None if format is None else format.key, scale, smooth,
                 )  # fmt: skip
                 return result
             except Exception:

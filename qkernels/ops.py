@@ -114,11 +114,19 @@ def fake_like(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _fake_linear(x: Tensor, w: Tensor, out_dtype: torch.dtype | None, *rest: Any) -> Tensor:
+    # nn.Linear relies on the operator for these checks, on the meta device too.
+    format = Format.from_key(rest[2])
+    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"linear: x is {x.dtype}; it must be torch.float32, torch.float16 or torch.bfloat16")
+    if x.dim() == 0 or (format.bits == 8 and x.shape[-1] != w.shape[-1]):
+        raise ValueError(
+            f"linear: x has shape {tuple(x.shape)} and w {tuple(w.shape)}; use [..., K] and [N, K]"
+        )
     return x.new_empty((*x.shape[:-1], w.shape[0]), dtype=out_dtype)
 
 
 def _fake_quantized_mm(x: Tensor, w: Tensor, out_dtype: torch.dtype | None, *rest: Any) -> Tensor:
-    return _fake_linear(x, w, out_dtype or torch.float32)
+    return x.new_empty((*x.shape[:-1], w.shape[0]), dtype=out_dtype or torch.float32)
 
 
 quantize = operator("quantize", _fake_quantize)

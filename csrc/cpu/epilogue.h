@@ -32,10 +32,12 @@ class Epilogue {
     if (is_exact_int8(p)) w_multipliers_ = row_multipliers(p.w, col, count_);
   }
 
-  // Prefetches what the constructor reads, for the usual weight with an fp32 scale for each row.
+  // Prefetches the bias, the first row of output and, for the usual weight with one for each row, the fp32
+  // scales.
   static QK_INLINE void fetch(const Product& p, int64_t col) {
     if (p.bias.data) prefetch(p.bias.data, col * size_of(p.bias.dtype));
     prefetch(p.w.scale, col * sizeof(float));
+    prefetch(p.out, col * size_of(p.out_dtype));
   }
 
   // sums[i] is output row `row + i`: fp32 sums of scaled values, or with `x_multipliers`, int32 sums of codes

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qkernels as qk
@@ -177,6 +178,33 @@ def test_export_survives_save_and_load(name, strict):
     torch.export.save(program, stored)
     x = randn(17, 40)
     assert torch.equal(torch.export.load(io.BytesIO(stored.getvalue())).module()(x), model(x))
+
+
+@each_recipe
+def test_turning_gradients_off_changes_no_result(recipe):
+    # Without them, forward takes a short cut to the operator.
+    layer, x = quantized_mlp(**recipe)[0], randn(3, 40)
+    for autocast in (False, True):
+        with torch.autocast("cpu", enabled=autocast):
+            expected = layer(x)
+            with torch.no_grad():
+                actual = layer(x)
+        assert actual.dtype == expected.dtype and torch.equal(actual, expected)
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        layer(forward_ad.make_dual(x, x))
+
+
+@each_recipe
+@pytest.mark.parametrize("place", ["cpu", "meta"])
+@torch.no_grad()
+def test_bad_input_is_refused_without_gradients_too(recipe, place):
+    layer = quantized_mlp(**recipe)[0].to(place)
+    assert layer(randn(3, 40).to(place)).shape == (3, 33)
+    for shape in [(3, 39), (3, 41), ()]:
+        with pytest.raises(ValueError, match=r"shape|columns"):
+            layer(torch.ones(shape, device=place))
+    with pytest.raises(TypeError, match="float64"):
+        layer(randn(3, 40).double().to(place))
 
 
 @each_recipe
