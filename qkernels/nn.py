@@ -228,8 +228,9 @@ class Linear(torch.nn.Linear):
         return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
 
     def forward(self, input: Tensor) -> Tensor:
-        # Generating text evicts Python from the cache between layers, and every lookup or check then costs up to
-        # a microsecond. So this avoids Module.__getattr__, and in plain inference leaves the checks to the operator.
+        # Generating text evicts Python from the cache between layers, and every lookup or check then costs
+        # up to a microsecond. So this avoids Module.__getattr__, and in plain inference it leaves the checks
+        # to the operator.
         state = self.__dict__
         buffers, bias, format = state["_buffers"], state["_parameters"]["bias"], state["input_format"]
         smooth, scale = buffers["smooth"], buffers["input_scale"]
