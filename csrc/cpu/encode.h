@@ -14,8 +14,13 @@ struct IntegerEncoder {
 };
 
 struct FloatEncoder {
+  // AVX shifts by a count for each lane in one step, and by a common one in two. SSE2 has only the latter.
+  using Shift = std::conditional_t<(kLanes > 4), I, int32_t>;
+
   Element element;
-  QK_INLINE I encode(F v) const { return encode_float(v, element); }
+  Shift shift = Shift{} + (23 - element.mantissa_bits);
+
+  QK_INLINE I encode(F v) const { return encode_float(v, element, shift); }
   QK_INLINE F round(F v) const { return round_float(v, element); }
 };
 

@@ -33,9 +33,9 @@ class FusedCastPlan {
     share(device_, workers_, layout_.rows, grain_for(layout_.cols),
           [&](int64_t worker, int64_t begin, int64_t end) {
             for (int64_t row = begin; row < end; ++row) {
-              const float* values = rows_.evaluate(worker, row);
+              const auto [values, largest] = rows_.evaluate(worker, row);
               if (caster_) {
-                quantize_row(worker, row, values);
+                quantize_row(worker, row, values, largest);
               } else {
                 memcpy(values_ + row * layout_.cols, values, layout_.cols * sizeof(float));
               }
@@ -45,12 +45,18 @@ class FusedCastPlan {
   }
 
  private:
-  void quantize_row(int64_t worker, int64_t row, const float* values) const {
+  void quantize_row(int64_t worker, int64_t row, const float* values, int32_t largest) const {
     const Span span(layout_, 0, layout_.cols);
     if (is_static_) {
       caster_->use_stored_scales(worker, row, span);
     } else {
-      caster_->raise_maxima({values}, span, caster_->cleared_maxima(worker, span));
+      int32_t* maxima = caster_->cleared_maxima(worker, span);
+      // A NaN may have to be skipped.
+      if (span.blocks == 1 && largest <= kInfBits) {
+        store(maxima, splat<I>(largest));
+      } else {
+        caster_->raise_maxima({values}, span, maxima);
+      }
       caster_->use_maxima(worker, row, span);
     }
     caster_->write(worker, {values}, row, span, layout_.cols, is_approximate_);

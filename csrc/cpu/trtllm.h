@@ -45,7 +45,7 @@ class RowCastPlan {
  private:
   void quantize_row(int64_t worker, int64_t row) const {
     const trtllm::RowCast p = problem_;
-    float* values = norm_ ? norm_->evaluate(worker, row) : values_[worker];
+    float* values = norm_ ? norm_->evaluate(worker, row).values : values_[worker];
     const Dense source =
         norm_ ? Dense{values} : Dense{offset(p.x.data, row * p.cols * size_of(p.x.dtype)), p.x.dtype};
     const bool needs_rounding = p.has_norm || p.limits;

@@ -73,12 +73,18 @@ QK_INLINE F round_float(F value, const Element& e) {
 
 // A code is its steps plus the codes in the binades below. The offset takes fp32's exponent bias out of
 // those.
-template <class F>
-QK_INLINE Bits<F> encode_float(F value, const Element& e) {
+// `shift` is 23 less the mantissa bits, in whatever form the backend shifts by most quickly.
+template <class F, class Shift>
+QK_INLINE Bits<F> encode_float(F value, const Element& e, Shift shift) {
   const int32_t sign = 1 << (e.bits - 1);
   const FloatRounding<F> r(value, e, -((e.min_exponent + 127) << e.mantissa_bits) & (sign - 1));
-  const Bits<F> magnitude = (bits_of(r.sum) + (r.binade >> (23 - e.mantissa_bits))) & (sign - 1);
+  const Bits<F> magnitude = (bits_of(r.sum) + (r.binade >> shift)) & (sign - 1);
   return magnitude | ((bits_of(value) >> 31) & sign);
+}
+
+template <class F>
+QK_INLINE Bits<F> encode_float(F value, const Element& e) {
+  return encode_float(value, e, 23 - e.mantissa_bits);
 }
 
 // Bits of `code` above the element's width are ignored.
