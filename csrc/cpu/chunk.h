@@ -8,14 +8,14 @@
 namespace qk::cpu {
 namespace {
 
-// A chunk is kParts vectors of codes. `chunk(codes, part)` decodes one, divided by kFactor, and leaves it to
+// A chunk is kParts vectors of codes. `chunk(codes, part)` decodes one, divided by factor(), and leaves it to
 // the compiler to share work between the parts. `column(part, lane)` says where in the chunk a value belongs.
 //
 // If blocks are multiples of kLeastBlock, each lane stays in one block for kPartsPerScale parts in a row.
 template <class Decoder>
 struct PlainChunk {
   static constexpr int kBits = Decoder::kBits, kParts = 4, kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
-  static constexpr float kFactor = Decoder::kFactor;
+  static constexpr float factor() { return Decoder::kFactor; }
   static constexpr int column(int part, int lane) { return part * kLanes + lane; }
 
   Decoder decoder;
@@ -27,7 +27,7 @@ struct PlainChunk {
 template <class Decoder>
 struct Fp8Chunk {
   static constexpr int kBits = 8, kParts = 4, kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
-  static constexpr float kFactor = Decoder::kFactor;
+  static constexpr float factor() { return Decoder::kFactor; }
   static constexpr int column(int part, int lane) { return part / 2 * 2 * kLanes + 2 * lane + part % 2; }
 
   QK_INLINE F operator()(const uint8_t* p, int part) const {
@@ -39,11 +39,27 @@ struct Fp8Chunk {
   }
 };
 
+// So do 6-bit floats with no NaN or Inf: their fields line up with the low bits of an fp16's exponent.
+struct Fp6Chunk {
+  static constexpr int kBits = 6, kParts = 4, kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
+  static constexpr int column(int part, int lane) { return part * kLanes + lane; }
+
+  Element element;
+
+  float factor() const { return std::ldexp(1.0f, 14 + element.min_exponent); }
+
+  QK_INLINE F operator()(const uint8_t* p, int part) const {
+    const H moved =
+        H(load_upper_u6(p + part / 2 * (2 * kLanes * kBits / 8))) >> int16_t(element.mantissa_bits);
+    return widen_halves(UH(moved) & uint16_t(0x8000 | 0x7C00 >> element.mantissa_bits), part % 2);
+  }
+};
+
 // Each lane keeps the eight codes that it loaded, and takes its own block's scale.
 template <class Lookup>
 struct NibbleChunk {
   static constexpr int kBits = 4, kParts = 8, kPartsPerScale = 8, kLeastBlock = 8;
-  static constexpr float kFactor = 1;
+  static constexpr float factor() { return 1; }
   static constexpr int column(int part, int lane) { return 8 * lane + part; }
 
   Lookup entries;
@@ -71,6 +87,10 @@ QK_INLINE void with_chunk(const Decoder& decoder, Use use) {
     use(NibbleChunk<NibbleLookup>{{decoder.values}});
 #endif
   } else {
+    if constexpr (Decoder::kBits == 6) {
+      const Element& e = decoder.element;
+      if (e.kind == ElementKind::floating && e.nan_code == 0) return use(Fp6Chunk{e});
+    }
     use(PlainChunk<Decoder>{decoder});
   }
 }

@@ -49,13 +49,14 @@ class ThinFloatProduct {
   template <class Chunk>
   void run(const Reader& w, const Chunk& chunk) const {
     const int64_t quick_rows = count_quick_rows<Chunk>();
+    const float factor = chunk.factor() * kScaleLift;
     if (quick_rows > 0) arrange_x<Chunk>();
     streams_.run(nullptr, [&](int64_t worker, const StreamRows& rows, U* sums) {
       StreamRows quick = rows;
       while (quick.count > 0 && quick[quick.count - 1] >= quick_rows) --quick.count;
       F lanes[kMostThinRows][kLanes];
       if (quick.count > 0) {
-        read_lifted_multipliers(quick, Chunk::kFactor * kScaleLift, multipliers_[worker]);
+        read_lifted_multipliers(quick, factor, multipliers_[worker]);
         for_each_row_group(p_.m, [&](int64_t row, auto m) {
           multiply<m()>(chunk, chunked_x_ + row * words_, quick, multipliers_[worker], lanes + row);
         });

@@ -63,6 +63,15 @@ QK_INLINE I load_u6(const uint8_t* p) {
       _mm256_blend_epi32(_mm256_set1_epi32(load<int32_t>(p)), _mm256_set1_epi32(load<int32_t>(p + 2)), 0xF0);
   return I(U(words) >> U{0, 6, 12, 18, 8, 14, 20, 26});
 }
+// Each code takes the two bytes that end with its last bit, and a multiply shifts it to the top.
+QK_INLINE UH load_upper_u6(const uint8_t* p) {
+  const __m256i bytes = _mm256_blend_epi32(_mm256_set1_epi64x(load<int64_t>(p)),
+                                           _mm256_set1_epi64x(load<int64_t>(p + 4)), 0xF0);
+  const I pairs{0x01000000, 0x02010201, 0x04030303, 0x05040504,
+                0x03020202, 0x04030403, 0x06050505, 0x07060706};
+  return UH(
+      _mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, __m256i(pairs)), _mm256_set1_epi64x(0x0001004000100004)));
+}
 
 QK_INLINE F load_half(const uint8_t* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) {

@@ -58,6 +58,15 @@ QK_INLINE I load_u6(const uint8_t* p) {
   return I(U(_mm512_shuffle_epi8(bytes, __m512i(groups))) >>
            U{0, 6, 12, 18, 0, 6, 12, 18, 0, 6, 12, 18, 0, 6, 12, 18});
 }
+QK_INLINE UH load_upper_u6(const uint8_t* p) {  // As in avx2.cpp, after giving each quarter its six bytes.
+  const I words = I{0, 0, 0, 0, 3, 3, 3, 3, 6, 6, 6, 6, 9, 9, 9, 9} * 0x00010001 + 0x00010000 +
+                  (lane_numbers() & 1) * 0x00020002;
+  const __m512i bytes =
+      _mm512_permutexvar_epi16(__m512i(words), _mm512_castsi256_si512(_mm256_maskz_loadu_epi32(0x3F, p)));
+  const __m512i pairs =
+      _mm512_shuffle_epi8(bytes, _mm512_set4_epi32(0x05040504, 0x04030303, 0x02010201, 0x01000000));
+  return UH(_mm512_sllv_epi16(pairs, _mm512_set1_epi64(0x0000000600040002)));
+}
 
 QK_INLINE F load_half(const uint8_t* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) {

@@ -43,6 +43,11 @@ QK_INLINE void store_u24(uint8_t* p, I v) {
 
 QK_INLINE I load_u4(const uint8_t* p) { return splat<I>(int32_t{load<uint16_t>(p)}) >> I{0, 4, 8, 12}; }
 QK_INLINE I load_u6(const uint8_t* p) { return splat<I>(load<uint16_t>(p) | p[2] << 16) >> I{0, 6, 12, 18}; }
+QK_INLINE UH load_upper_u6(const uint8_t* p) {  // As in avx2.cpp.
+  const I bytes{load<int32_t>(p), load<uint16_t>(p + 4)};
+  return UH(gather_bytes(bytes, U{0x01000000, 0x02010201, 0x04030303, 0x05040504}))
+         << UH{2, 4, 6, 0, 2, 4, 6, 0};
+}
 
 QK_INLINE F from_half(uint16x4_t bits) { return F(vcvt_f32_f16(vreinterpret_f16_u16(bits))); }
 

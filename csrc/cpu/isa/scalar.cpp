@@ -45,6 +45,13 @@ QK_INLINE I load_u6(const uint8_t* p) {
   const int32_t word = load<uint16_t>(p) | p[2] << 16;
   return I{word, word >> 6, word >> 12, word >> 18};
 }
+// Twice as many, each in the top of 16 bits. The bits below are arbitrary.
+QK_INLINE UH load_upper_u6(const uint8_t* p) {
+  const uint64_t word = load<uint32_t>(p) | uint64_t{load<uint16_t>(p + 4)} << 32;
+  UH codes;
+  for (int i = 0; i < 2 * kLanes; ++i) codes[i] = uint16_t(word >> 6 * i << 10);
+  return codes;
+}
 
 QK_INLINE F load_half(const uint8_t* p) { return decode_half<F>(load_u16(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) { return load_half(offset(&v, upper ? 2 * kLanes : 0)); }
