@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from qkernels import ops
 from qkernels.formats import WHOLE_AXIS, Format, as_format
@@ -229,34 +229,42 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # Generating text evicts Python from the cache between layers, and every lookup or check then costs
-        # up to a microsecond. So this avoids Module.__getattr__, and in plain inference it leaves the checks
-        # to the operator.
-        state = self.__dict__
-        buffers, bias, format = state["_buffers"], state["_parameters"]["bias"], state["input_format"]
-        smooth, scale = buffers["smooth"], buffers["input_scale"]
+        # up to a microsecond. So plain inference reads the layer's state directly, unless a subclass may
+        # have overridden it, and leaves the checks to the operator.
         if (
-            not (
-                is_dynamo_compiling() or is_grad_enabled() or _is_any_autocast_enabled() or state["simulate"]
-            )
+            not (is_compiling() or is_grad_enabled() or _is_any_autocast_enabled())
+            and type(self) is Linear
             and type(input) is Tensor
             and forward_ad._current_level < 0
-            and (format is not None or smooth is None)
-            and (state["_tail"] is None or input.shape[-1:] == state["_tail"])
         ):
-            try:
-                result: Tensor = _eager_linear(
-                    input, buffers["weight_data"], None, bias, None, state["weight_format"].key,
-                    buffers["weight_scale"], buffers["weight_global_scale"],
-                    None if format is None else format.key, scale, smooth,
-                )  # fmt: skip
-                return result
-            except Exception:
-                pass  # The path below converts what the operator refused, or raises a clearer error.
+            state = self.__dict__
+            buffers, format, tail = state["_buffers"], state["input_format"], state["_tail"]
+            if (
+                not state["simulate"]
+                and (format is not None or buffers["smooth"] is None)
+                and (tail is None or input.shape[-1:] == tail)
+            ):
+                try:
+                    result: Tensor = _eager_linear(
+                        input, buffers["weight_data"], None, state["_parameters"]["bias"], None,
+                        state["weight_format"].key, buffers["weight_scale"], buffers["weight_global_scale"],
+                        None if format is None else format.key, buffers["input_scale"], buffers["smooth"],
+                    )  # fmt: skip
+                    return result
+                except Exception:
+                    pass  # The checked path converts what the operator refused, or raises a clearer error.
+        return self._checked(input)
+
+    def _checked(self, input: Tensor) -> Tensor:
+        # Attribute access to a module's tensors goes through __getattr__, at about a microsecond each.
+        bias, smooth, scale = self._parameters["bias"], self._buffers["smooth"], self._buffers["input_scale"]
         device = "cuda" if isinstance(input, Tensor) and input.is_cuda else "cpu"
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         if self.simulate:
             return self._simulated(input).to(dtype or input.dtype)
-        return quantized_linear(input, self.weight, bias, format, scale=scale, smooth=smooth, out_dtype=dtype)
+        return quantized_linear(
+            input, self.weight, bias, self.input_format, scale=scale, smooth=smooth, out_dtype=dtype
+        )
 
     def _simulated(self, input: Tensor) -> Tensor:
         check_float("Linear: the input", input)

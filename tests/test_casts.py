@@ -93,9 +93,12 @@ def test_rows_of_many_whole_vectors(name, dtype, device):
     # The CPU has loops of their own for these, and leaves them for one odd block.
     for values in VALUES:
         x = CastCase(name, (2, 2192), dtype, values).inputs()["x"]
-        expected = reference.quantize(x, name)
-        assert_same_bits(qk.quantize(x.to(device), name), expected, values)
-        assert_same_bits(qk.fake_quantize(x.to(device), name), reference.dequantize(expected), values)
+        for scale in (None, 2.0**-55, 0.25, 2.0**55):
+            for function in ("quantize", "fake_quantize"):
+                actual = getattr(qk, function)(x.to(device), name, scale=scale)
+                assert_same_bits(
+                    actual, getattr(reference, function)(x, name, scale=scale), f"{values}, {scale}"
+                )
 
 
 @pytest.mark.parametrize("name", FORMATS)

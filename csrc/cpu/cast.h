@@ -60,8 +60,15 @@ class CastPlan {
   }
 
   void run() {
-    caster_.begin(Caster::needs_tensor_amax(cast_) ? find_tensor_amax() : 0);
-    if (has_maxima_pass()) store_all_scales();
+    const bool is_only_maximum = has_maxima_pass() && is_one_block();
+    const int32_t amax = Caster::needs_tensor_amax(cast_) || is_only_maximum ? find_tensor_amax() : 0;
+    caster_.begin(amax);
+    if (is_only_maximum) {
+      store(maxima_[0], splat<I>(amax));
+      caster_.find_scales(maxima_[0], 0, 1, nullptr);
+    } else if (has_maxima_pass()) {
+      store_all_scales();
+    }
     for_each_tile([&](int64_t worker, int64_t band, int64_t first_row, int64_t end_row, const Span& span) {
       Dense x;  // A lone row is read only once.
       if (tiling_.holds_blocks) {
@@ -171,10 +178,7 @@ class CastPlan {
   void store_all_scales() const {
     const int64_t blocks = caster_.blocks();
     memset(maxima_[0], 0, workers_ * maxima_.bytes);
-    if (is_one_block()) {
-      *maxima_[0] = find_tensor_amax();
-      return caster_.find_scales(maxima_[0], 0, 1, nullptr);
-    }
+
     for_each_tile([&](int64_t worker, int64_t band, int64_t first_row, int64_t end_row, const Span& span) {
       int32_t* maxima = maxima_[worker] + band * cast_.layout.col_blocks + span.first_block;
       for (int64_t row = first_row; row < end_row; ++row) {

@@ -15,8 +15,7 @@ class Caster {
       : cast(problem), scales_(problem.scale), stores_scales_(keep_scales || !problem.values) {
     const Layout& layout = cast.layout;
     // An integer's least code is one further from zero than its largest.
-    if (!cast.given.data)
-      tame_limit_ = finite_max(cast.values ? cast.x.dtype : DType::float32) / (layout.element.max + 1);
+    tame_limit_ = finite_max(cast.values ? cast.x.dtype : DType::float32) / (layout.element.max + 1);
     maxima_ = arena.take<int32_t>(workers, scale_capacity(layout, cols));
     multipliers_ = arena.take<float>(workers, scale_capacity(layout, cols));
     output_ = arena.take<uint8_t>(workers, cast.values ? 4 * cols : cols + kPackedAtOnce);
@@ -103,8 +102,15 @@ class Caster {
     const Division division = cast.layout.scale == ScaleKind::e8m0 ? Division::by_powers_of_two
                               : may_round_twice                    ? Division::approximate
                                                                    : Division::plain;
-    const Quotients quotients{x,        span,        multipliers_[worker],
-                              division, tame_limit_, {cast.x.data, (first + lead) * size, size}};
+    // Scales found from the values have seen them all. Looking at them for a given one is quicker than
+    // dividing.
+    const bool is_bounded = !cast.given.data || largest_in(x, 0, span.count) < bits_of(Quotients::kLargest);
+    const Quotients quotients{x,
+                              span,
+                              multipliers_[worker],
+                              division,
+                              is_bounded ? tame_limit_ : 0,
+                              {cast.x.data, (first + lead) * size, size}};
     cast.values ? write_values(worker, quotients, first) : write_codes(worker, quotients, row);
   }
 
@@ -183,7 +189,7 @@ class Caster {
 
   void* scales_;
   bool stores_scales_;
-  float global_ = 1.0f, tame_limit_ = 0;
+  float global_ = 1.0f, tame_limit_;
   PerWorker<int32_t> maxima_;
   PerWorker<float> multipliers_;
   PerWorker<uint8_t> output_;

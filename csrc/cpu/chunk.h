@@ -49,9 +49,10 @@ struct Fp6Chunk {
   float factor() const { return std::ldexp(1.0f, 14 + element.min_exponent); }
 
   QK_INLINE F operator()(const uint8_t* p, int part) const {
-    const H moved =
-        H(load_upper_u6(p + part / 2 * (2 * kLanes * kBits / 8))) >> int16_t(element.mantissa_bits);
-    return widen_halves(UH(moved) & uint16_t(0x8000 | 0x7C00 >> element.mantissa_bits), part % 2);
+    const int16_t shift = element.mantissa_bits;
+    const uint16_t fields = 0x8000 | 0x7C00 >> shift;
+    const H moved = H(load_upper_u6(p + part / 2 * (2 * kLanes * kBits / 8))) >> shift;
+    return widen_halves(UH(moved) & fields, part % 2);
   }
 };
 

@@ -1,4 +1,4 @@
-// From a buffer of values and their multipliers to codes, or to the values that those codes stand for.
+// From a span of values and their multipliers to codes, or to the values that those codes stand for.
 #pragma once
 
 #include "cpu/quotients.h"

@@ -75,6 +75,17 @@ QK_INLINE I widen_larger(I pairs, DType dtype) {
   return bits_of(load_half(halves));
 }
 
+// The largest magnitude among whole vectors of any dtype.
+QK_INLINE int32_t largest_in(const Dense x, int64_t i, int64_t end) {
+  if (x.dtype == DType::float32)
+    return reduce<Max>(lane_maxima<false>(static_cast<const float*>(x.data) + i, end - i));
+  I pairs{};
+  for (; i + 2 * kLanes <= end; i += 2 * kLanes)
+    pairs = PairMax{}(pairs, pair_magnitudes(offset(x.data, 2 * i)));
+  if (i < end) pairs = PairMax{}(pairs, load_u16(offset(x.data, 2 * i)) & 0x7FFF);
+  return reduce<Max>(widen_larger(pairs, x.dtype));
+}
+
 // As raise_maxima, for a span of whole vectors that is not ragged.
 void raise_narrow_maxima(const Dense x, const Span span, int32_t* maxima) {
   const int64_t cols = span.block_cols;
@@ -98,15 +109,8 @@ void raise_narrow_maxima(const Dense x, const Span span, int32_t* maxima) {
     }
     store(maxima + b, max_of(load<I>(maxima + b), widen_larger(pairs, x.dtype)));
   }
-  for (; b < span.blocks; ++b) {
-    int64_t i = span.start(b);
-    const int64_t end = span.start(b + 1);
-    I pairs{};
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes)
-      pairs = PairMax{}(pairs, pair_magnitudes(offset(x.data, 2 * i)));
-    if (i < end) pairs = PairMax{}(pairs, load_u16(offset(x.data, 2 * i)) & 0x7FFF);
-    maxima[b] = std::max(maxima[b], reduce<Max>(widen_larger(pairs, x.dtype)));
-  }
+  for (; b < span.blocks; ++b)
+    maxima[b] = std::max(maxima[b], largest_in(x, span.start(b), span.start(b + 1)));
 }
 
 // ---- A whole tensor

@@ -24,12 +24,16 @@ struct Ahead {
 };
 
 struct Quotients {
+  // Multipliers between this and its reciprocal leave no remainder subnormal where its quotient is near a
+  // tie.
+  static constexpr float kLargest = 0x1p60f;
+
   Dense x;  // In whole vectors.
   Span span;
   const float* multipliers;
   Division division;
-  // Under a multiplier below this, no code's value saturates. It is 0 if the scales were given, since x may
-  // then be any size, or NaN.
+  // Under a multiplier below this, no code's value saturates. It is 0 if some x may be NaN, or both beyond
+  // kLargest and far beyond its scale.
   float tame_limit;
   Ahead ahead;
 
@@ -81,9 +85,6 @@ struct Quotients {
 
  private:
   static constexpr int64_t kMostReciprocals = 256;
-  // Multipliers between this and its reciprocal leave no remainder subnormal where its quotient is near a
-  // tie.
-  static constexpr float kLargest = 0x1p60f;
 
   // The correctly rounded quotient, by Brisebarre, Muller and Raina, "Accelerating correctly rounded
   // floating-point division when the divisor is known in advance" (2004). The signs are arranged to keep that

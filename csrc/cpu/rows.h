@@ -1,7 +1,6 @@
 // Moves runs of values between tensors and fp32 buffers.
-//
-// Kernels compute on buffers of whole vectors that stay in the cache. That keeps dtypes and tails out of
-// their loops, and out of the number of loops to compile.
+// Most kernels compute on buffers of whole vectors that stay in the cache. That keeps dtypes and tails out of
+// their loops. Those that read a tensor in place are compiled for each dtype instead.
 #pragma once
 
 #include "cpu/vector.h"

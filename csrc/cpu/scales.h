@@ -94,8 +94,7 @@ QK_INLINE void store_scales(void* scales, ScaleKind kind, int64_t index, int64_t
 }
 
 // The multipliers of scales [index, index + count), and arbitrary ones to the end of a vector.
-void read_multipliers(const Quantized& q, int64_t index, int64_t count, float* multipliers,
-                      float factor = 1) {
+void read_multipliers(const Quantized& q, int64_t index, int64_t count, float* multipliers) {
   const Layout layout = q.layout;
   const void* scales = q.scale;
   const float global = layout.scale == ScaleKind::e4m3 ? *q.global_scale : 1.0f;
@@ -103,7 +102,7 @@ void read_multipliers(const Quantized& q, int64_t index, int64_t count, float* m
   for (int64_t b = 0; b < count; b += kLanes) {
     prefetch(scales, (index + b) * scale_bytes(layout.scale) + 512);
     store(multipliers + b,
-          multiplier<F>(load_scales(scales, layout.scale, index + b, total), layout, global) * factor);
+          multiplier<F>(load_scales(scales, layout.scale, index + b, total), layout, global));
   }
 }
 
@@ -125,10 +124,9 @@ QK_INLINE F multiplier_at(const Span& span, const float* multipliers, int64_t i)
   return span.is_ragged() ? load<F>(multipliers + i) : splat<F>(multipliers[i >> span.shift()]);
 }
 
-QK_INLINE void read_multipliers(const Quantized& q, int64_t row, const Span& span, float* multipliers,
-                                float factor = 1) {
+QK_INLINE void read_multipliers(const Quantized& q, int64_t row, const Span& span, float* multipliers) {
   const int64_t row_block = q.layout.block_rows == 1 ? row : row / q.layout.block_rows;
-  read_multipliers(q, row_block * q.layout.col_blocks + span.first_block, span.blocks, multipliers, factor);
+  read_multipliers(q, row_block * q.layout.col_blocks + span.first_block, span.blocks, multipliers);
   spread_multipliers(span, multipliers);
 }
 

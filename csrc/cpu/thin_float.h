@@ -149,7 +149,7 @@ class ThinFloatProduct {
   template <int kM, class Chunk>
   __attribute__((noinline)) void multiply(const Chunk chunk, const float* x, const StreamRows rows,
                                           const float* multipliers, F (*lanes)[kLanes]) const {
-    constexpr int kR = std::min(8, kStreamsAtOnce < kM == 1 ? 1 : 4 >), kCols = Chunk::kParts * kLanes;
+    constexpr int kR = std::min(8, kStreamsAtOnce<(kM == 1 ? 1 : 4)>), kCols = Chunk::kParts * kLanes;
     const int64_t k = p_.k, words = words_, stride = multiplier_stride_, row_bytes = p_.w.layout.row_bytes;
     const int shift = span_.shift();
     const I lane_blocks = lane_numbers() * Chunk::column(0, 1) >> std::min(shift, 31);
@@ -213,12 +213,24 @@ class ThinFloatProduct {
         if ((sums[i][r] & kMagnitudeMask) < kInfBits) continue;
         if (!std::exchange(is_decoded, true))
           w.read(rows[r], span_, kFloatMax, multipliers_[worker], weights, p_.w.layout.row_bytes);
-        F sum{};
-        for (int64_t col = 0; col < p_.k; col += kLanes)
-          sum = multiply_add(load<F>(weights + col), load<F>(x_ + i * words_ + col), sum);
-        sums[i][r] = bits_of(reduce<Sum>(sum));
+        sums[i][r] = bits_of(dot_product(weights, x_ + i * words_));
       }
     }
+  }
+
+  // Four sums hide the latency of an add.
+  QK_INLINE float dot_product(const float* a, const float* b) const {
+    F sums[4] = {};
+    const auto add = [&](int j, int64_t col) {
+      sums[j] = multiply_add(load<F>(a + col), load<F>(b + col), sums[j]);
+    };
+    int64_t col = 0;
+    for (; col + 4 * kLanes <= p_.k; col += 4 * kLanes) {
+      QK_UNROLL
+      for (int j = 0; j < 4; ++j) add(j, col + j * kLanes);
+    }
+    for (; col < p_.k; col += kLanes) add(0, col);
+    return reduce<Sum>((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
   const Product& p_;

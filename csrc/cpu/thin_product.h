@@ -64,7 +64,7 @@ class WeightStreams {
     share(device_, workers_, groups_, grain, [&](int64_t worker, int64_t begin, int64_t end) {
       const int64_t run = end - begin, stride = groups_ * kLanes;
       U sums[kMostThinRows];
-      for (int64_t step = 0; step < run && begin * kLanes + step < p_.n; ++step) {
+      for (int64_t step = 0; step < run; ++step) {
         const int64_t first = begin * kLanes + step;
         const int64_t count = first + (kLanes - 1) * run < p_.n ? kLanes : ceil_div(p_.n - first, run);
         Epilogue::fetch(p_, (begin + step) * kLanes);

@@ -30,8 +30,7 @@ struct Tile {
   uint32_t* sums;  // [kTileRows][kTileVectors].
   bool accumulate;
   // Input moves on a step for each word, and output for every fourth until `output_lines` are done. Fetching
-  // in a burst
-  // outside the loop would stall on the same queue as the misses that it is meant to hide.
+  // in a burst outside the loop would stall on the same queue as the misses that it is meant to hide.
   Lines input, output;
   int64_t output_lines;
 };

@@ -72,8 +72,7 @@ QK_INLINE F round_float(F value, const Element& e) {
 }
 
 // A code is its steps plus the codes in the binades below. The offset takes fp32's exponent bias out of
-// those.
-// `shift` is 23 less the mantissa bits, in whatever form the backend shifts by most quickly.
+// those. `shift` is 23 less the mantissa bits, in whatever form the backend shifts by most quickly.
 template <class F, class Shift>
 QK_INLINE Bits<F> encode_float(F value, const Element& e, Shift shift) {
   const int32_t sign = 1 << (e.bits - 1);

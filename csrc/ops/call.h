@@ -24,8 +24,8 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Shape = std::vector<int64_t>;
-using Sizes =
-    torch::headeronly::IntHeaderOnlyArrayRef;  // A shape that is only looked at, and so not allocated.
+// A shape that is only looked at, and so not allocated.
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
 // For rows, columns and their product. It keeps every index computation far from overflow.
 constexpr int64_t kMaxElements = int64_t{1} << 44;

@@ -194,6 +194,18 @@ def test_turning_gradients_off_changes_no_result(recipe):
         layer(forward_ad.make_dual(x, x))
 
 
+@torch.no_grad()
+def test_a_subclass_may_supply_the_weight():
+    weight, x = qk.quantize(randn(33, 40), "int8"), randn(3, 40)
+
+    class Tied(qk.nn.Linear):
+        @property
+        def weight(self):
+            return weight
+
+    assert torch.equal(Tied(40, 33, bias=False)(x), qk.linear(x, weight))
+
+
 @each_recipe
 @pytest.mark.parametrize("place", ["cpu", "meta"])
 @torch.no_grad()
