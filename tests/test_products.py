@@ -40,6 +40,16 @@ def test_one_hot_rows_select_weights(w, m, device):
     check_product(out, x, weight, tensor_cores=device == "cuda")
 
 
+@pytest.mark.parametrize("block", [4, 8, 16, 24, 48, 96, 256])
+@pytest.mark.parametrize("element", qk.formats.ELEMENTS)
+def test_few_rows_with_any_block_size(element, block, device):
+    # Kernels differ in how many columns they take to share a scale.
+    inputs = ProductCase("float", "float", (3, 37, 600)).inputs()
+    weight = reference.quantize(inputs["w"], qk.Format(element, (1, block)))
+    for x in (inputs["x"][:1], inputs["x"]):
+        check_product(qk.linear(x.to(device), weight.to(device)), x, weight, tensor_cores=device == "cuda")
+
+
 @pytest.mark.parametrize("magnitude", [2.0**-60, 2.0**50])
 @pytest.mark.parametrize("w", ["int8", "fp8", "int4", "nf4", "mxfp8_e5m2", "mxfp4", "nvfp4"])
 def test_operands_outside_the_range_of_float16(w, magnitude, device):

@@ -12,9 +12,10 @@ namespace {
 // the compiler to share work between the parts. `column(part, lane)` says where in the chunk a value belongs.
 //
 // If blocks are multiples of kLeastBlock, each lane stays in one block for kPartsPerScale parts in a row.
-template <class Decoder>
+template <class Decoder, int kShared>
 struct PlainChunk {
-  static constexpr int kBits = Decoder::kBits, kParts = 4, kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
+  static constexpr int kBits = Decoder::kBits, kParts = 4, kPartsPerScale = kShared,
+                       kLeastBlock = kShared * kLanes;
   static constexpr float factor() { return Decoder::kFactor; }
   static constexpr int column(int part, int lane) { return part * kLanes + lane; }
 
@@ -73,26 +74,38 @@ struct NibbleLookup {
   QK_INLINE F operator()(U words, int nibble) const { return lookup(table, I(words >> 4 * nibble)); }
 };
 
-// Calls `use` with the quickest chunk for the decoder's codes.
-template <class Decoder, class Use>
-QK_INLINE void with_chunk(const Decoder& decoder, Use use) {
-  if constexpr (std::is_same_v<Decoder, E4m3Decoder> || std::is_same_v<Decoder, E5m2Decoder>) {
-    use(Fp8Chunk<Decoder>{});
-  } else if constexpr (std::is_same_v<Decoder, TableDecoder>) {
+// Each calls `use` with the quickest chunk for the decoder's codes. `pairs_suit` says whether blocks are
+// multiples of two vectors.
+template <class Use>
+QK_INLINE void with_chunk(const TableDecoder& decoder, bool, Use use) {
 #ifdef QK_BYTE_PLANES
-    I low_halves{};
-    for (const F part : decoder.values.part) low_halves |= bits_of(part) & 0xFFFF;
-    if (reduce<Max>(low_halves) == 0) return use(NibbleChunk<BytePlanes<2>>{BytePlanes<2>(decoder.values)});
-    use(NibbleChunk<BytePlanes<4>>{BytePlanes<4>(decoder.values)});
+  I low_halves{};
+  for (const F part : decoder.values.part) low_halves |= bits_of(part) & 0xFFFF;
+  if (reduce<Max>(low_halves) == 0) return use(NibbleChunk<BytePlanes<2>>{BytePlanes<2>(decoder.values)});
+  use(NibbleChunk<BytePlanes<4>>{BytePlanes<4>(decoder.values)});
 #else
-    use(NibbleChunk<NibbleLookup>{{decoder.values}});
+  use(NibbleChunk<NibbleLookup>{{decoder.values}});
 #endif
+}
+
+template <int kWidth, class Use>
+QK_INLINE void with_chunk(const GeneralDecoder<kWidth>& decoder, bool pairs_suit, Use use) {
+  const Element& e = decoder.element;
+  if (kWidth == 6 && pairs_suit && e.kind == ElementKind::floating && e.nan_code == 0)
+    return use(Fp6Chunk{e});
+  use(PlainChunk<GeneralDecoder<kWidth>, 1>{decoder});
+}
+
+template <class Decoder, class Use>
+QK_INLINE void with_chunk(const Decoder& decoder, bool pairs_suit, Use use) {
+  // Blocks of 16 are worth more code. Smaller ones are not.
+  if constexpr (kLanes == 16) {
+    if (!pairs_suit) return use(PlainChunk<Decoder, 1>{decoder});
+  }
+  if constexpr (std::is_same_v<Decoder, Int8Decoder>) {
+    use(PlainChunk<Decoder, 2>{decoder});
   } else {
-    if constexpr (Decoder::kBits == 6) {
-      const Element& e = decoder.element;
-      if (e.kind == ElementKind::floating && e.nan_code == 0) return use(Fp6Chunk{e});
-    }
-    use(PlainChunk<Decoder>{decoder});
+    use(Fp8Chunk<Decoder>{});
   }
 }
 

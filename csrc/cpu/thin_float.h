@@ -33,7 +33,9 @@ class ThinFloatProduct {
     }
     memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * sizeof(float));
     const Reader w(p_.w);
-    w.with_decoder([&](auto decoder) { with_chunk(decoder, [&](const auto& chunk) { run(w, chunk); }); });
+    const bool pairs_suit = span_.blocks == 1 || span_.block_cols % (2 * kLanes) == 0;
+    w.with_decoder(
+        [&](auto decoder) { with_chunk(decoder, pairs_suit, [&](const auto& chunk) { run(w, chunk); }); });
   }
 
  private:
@@ -160,10 +162,11 @@ class ThinFloatProduct {
       F sums[kM][kR] = {};
       for (int64_t col = 0; col < k && count > 0; col += kCols, codes += kCols * Chunk::kBits / 8) {
         const float* entry = multipliers + first * stride + (col >> shift);
-        const int64_t second = ((col + kCols / 2) >> shift) - (col >> shift);
+
         const auto scales = [&](const float* entry, int part) {
           if constexpr (Chunk::kPartsPerScale == Chunk::kParts) return permute(load<F>(entry), lane_blocks);
-          return splat<F>(entry[part < Chunk::kPartsPerScale ? 0 : second]);
+          const int64_t ahead = part / Chunk::kPartsPerScale * Chunk::kPartsPerScale * kLanes;
+          return splat<F>(entry[((col + ahead) >> shift) - (col >> shift)]);
         };
         if constexpr (kM == 1) {
           F xs[Chunk::kParts];
