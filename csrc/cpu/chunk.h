@@ -47,13 +47,21 @@ struct Fp6Chunk {
 
   Element element;
 
+  static bool suits(const Element& e, const Span& span) {
+    return e.kind == ElementKind::floating && e.nan_code == 0 && span.has_blocks_of(kLeastBlock);
+  }
+
   float factor() const { return std::ldexp(1.0f, 14 + element.min_exponent); }
 
-  QK_INLINE F operator()(const uint8_t* p, int part) const {
+  // Two parts.
+  QK_INLINE UH to_halves(const uint8_t* p, int pair) const {
     const int16_t shift = element.mantissa_bits;
     const uint16_t fields = 0x8000 | 0x7C00 >> shift;
-    const H moved = H(load_upper_u6(p + part / 2 * (2 * kLanes * kBits / 8))) >> shift;
-    return widen_halves(UH(moved) & fields, part % 2);
+    return UH(H(load_upper_u6(p + pair * (2 * kLanes * kBits / 8))) >> shift) & fields;
+  }
+
+  QK_INLINE F operator()(const uint8_t* p, int part) const {
+    return widen_halves(to_halves(p, part / 2), part % 2);
   }
 };
 
@@ -74,38 +82,26 @@ struct NibbleLookup {
   QK_INLINE F operator()(U words, int nibble) const { return lookup(table, I(words >> 4 * nibble)); }
 };
 
-// Each calls `use` with the quickest chunk for the decoder's codes. `pairs_suit` says whether blocks are
-// multiples of two vectors.
-template <class Use>
-QK_INLINE void with_chunk(const TableDecoder& decoder, bool, Use use) {
-#ifdef QK_BYTE_PLANES
-  I low_halves{};
-  for (const F part : decoder.values.part) low_halves |= bits_of(part) & 0xFFFF;
-  if (reduce<Max>(low_halves) == 0) return use(NibbleChunk<BytePlanes<2>>{BytePlanes<2>(decoder.values)});
-  use(NibbleChunk<BytePlanes<4>>{BytePlanes<4>(decoder.values)});
-#else
-  use(NibbleChunk<NibbleLookup>{{decoder.values}});
-#endif
-}
-
-template <int kWidth, class Use>
-QK_INLINE void with_chunk(const GeneralDecoder<kWidth>& decoder, bool pairs_suit, Use use) {
-  const Element& e = decoder.element;
-  if (kWidth == 6 && pairs_suit && e.kind == ElementKind::floating && e.nan_code == 0)
-    return use(Fp6Chunk{e});
-  use(PlainChunk<GeneralDecoder<kWidth>, 1>{decoder});
-}
-
+// Calls `use` with the quickest chunk for the decoder's codes and the span's blocks.
 template <class Decoder, class Use>
-QK_INLINE void with_chunk(const Decoder& decoder, bool pairs_suit, Use use) {
-  // Blocks of 16 are worth more code. Smaller ones are not.
-  if constexpr (kLanes == 16) {
-    if (!pairs_suit) return use(PlainChunk<Decoder, 1>{decoder});
-  }
-  if constexpr (std::is_same_v<Decoder, Int8Decoder>) {
-    use(PlainChunk<Decoder, 2>{decoder});
+QK_INLINE void with_chunk(const Decoder& decoder, const Span& span, Use use) {
+  if constexpr (std::is_same_v<Decoder, TableDecoder>) {
+    use(NibbleChunk<NibbleLookup>{{decoder.values}});
+  } else if constexpr (std::is_same_v<Decoder, GeneralDecoder<6>>) {
+    if (Fp6Chunk::suits(decoder.element, span)) return use(Fp6Chunk{decoder.element});
+    use(PlainChunk<Decoder, 1>{decoder});
+  } else if constexpr (std::is_same_v<Decoder, GeneralDecoder<8>>) {
+    use(PlainChunk<Decoder, 1>{decoder});
   } else {
-    use(Fp8Chunk<Decoder>{});
+    // Blocks of 16 are worth more code. Smaller ones are not.
+    if constexpr (kLanes == 16) {
+      if (!span.has_blocks_of(2 * kLanes)) return use(PlainChunk<Decoder, 1>{decoder});
+    }
+    if constexpr (std::is_same_v<Decoder, Int8Decoder>) {
+      use(PlainChunk<Decoder, 2>{decoder});
+    } else {
+      use(Fp8Chunk<Decoder>{});
+    }
   }
 }
 

@@ -97,7 +97,7 @@ void raise_narrow_maxima(const Dense x, const Span span, int32_t* maxima) {
     if (cols == kLanes) {
       QK_UNROLL
       for (int j = 0; j < kLanes / 2; ++j) lanes[j] = pair_magnitudes(group + j * sizeof(I));
-      pairs = reduce_each<PairMax, kLanes / 2>(lanes);
+      pairs = reduce_halves<PairMax>(lanes);
     } else {
       for (int64_t i = 0; i < cols; i += 2 * kLanes) {
         const uint8_t* p = group + 2 * i;

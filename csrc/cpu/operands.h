@@ -11,6 +11,13 @@ namespace {
 constexpr int64_t kDotBytes = kDotDepth * kLanes;
 constexpr uint32_t kDotBias = kDotIsBiased ? 0x80808080 : 0;
 
+// Where `dot` is a multiply and an add, the tiled product pairs each word with the one kLanes on, and takes
+// x w + x' w' as (x + w')(x' + w) - x x' - w w' (Winograd, 1968). The last two terms are found once for each
+// row. That trades half the multiplies for additions, which more of a core's ports can do.
+constexpr bool kDotIsPaired = kDotDepth < 4;
+
+QK_INLINE U add_words(U a, U b) { return kDotDepth == 2 ? U(UH(a) + UH(b)) : a + b; }
+
 // As load_dot, with zeros after `count` codes.
 U load_dot_some(const uint8_t* codes, int64_t count, uint8_t bias = 0) {
   uint8_t bytes[kDotBytes] = {};
@@ -23,6 +30,24 @@ QK_INLINE void read_int8_words(const uint8_t* codes, int64_t count, uint32_t bia
   int64_t i = 0;
   for (; i + kDotBytes <= count; i += kDotBytes, words += kLanes) store(words, load_dot(codes + i) ^ bias);
   if (i < count) store(words, load_dot_some(codes + i, count - i, uint8_t(bias)));
+}
+
+// As read_int8_words, but to the end of a pair of vectors. Returns `excess` plus lane sums of the products
+// within each pair.
+QK_INLINE U read_paired_words(const uint8_t* codes, int64_t count, uint32_t* words, U excess) {
+  const auto write = [&](const uint8_t* from) {
+    const U first = load_dot(from), second = load_dot(from + kDotBytes);
+    store(words, first), store(words + kLanes, second);
+    excess = dot(excess, first, second);
+  };
+  int64_t i = 0;
+  for (; i + 2 * kDotBytes <= count; i += 2 * kDotBytes, words += 2 * kLanes) write(codes + i);
+  if (i < count) {
+    uint8_t last[2 * kDotBytes] = {};
+    memcpy(last, codes + i, count - i);
+    write(last);
+  }
+  return excess;
 }
 
 // Lane sums of what the bias adds to a product with these codes as the other, signed operand.

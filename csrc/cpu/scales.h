@@ -22,8 +22,11 @@ struct Span {
     blocks = 1 + ceil_div(count - head, block_cols);
   }
 
+  // Whether blocks are multiples of `cols`, if there are several.
+  QK_INLINE bool has_blocks_of(int64_t cols) const { return blocks <= 1 || block_cols % cols == 0; }
+
   // Whether some vector holds columns of two blocks.
-  QK_INLINE bool is_ragged() const { return blocks > 1 && block_cols % kLanes != 0; }
+  QK_INLINE bool is_ragged() const { return !has_blocks_of(kLanes); }
 
   // Whether a column's block within the span is its position shifted right, by shift().
   QK_INLINE bool is_regular() const {

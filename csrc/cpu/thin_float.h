@@ -5,7 +5,7 @@
 // quick way cannot, and any sum that the quick way leaves as Inf or NaN.
 #pragma once
 
-#include "cpu/chunk.h"
+#include "cpu/chunk_loop.h"
 #include "cpu/thin_product.h"
 
 namespace qk::cpu {
@@ -33,14 +33,12 @@ class ThinFloatProduct {
     }
     memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * sizeof(float));
     const Reader w(p_.w);
-    const bool pairs_suit = span_.blocks == 1 || span_.block_cols % (2 * kLanes) == 0;
     w.with_decoder(
-        [&](auto decoder) { with_chunk(decoder, pairs_suit, [&](const auto& chunk) { run(w, chunk); }); });
+        [&](auto decoder) { with_chunk(decoder, span_, [&](const auto& chunk) { run(w, chunk); }); });
   }
 
  private:
   static constexpr int64_t kLongestChunk = 8 * kLanes;
-  static constexpr int64_t kAhead = 512;  // Bytes to prefetch, in each stream.
 
   // Scaling last must not change which products underflow or saturate. Lifted by these, no code × x is
   // subnormal, and a scale under which some code might saturate becomes Inf.
@@ -151,56 +149,16 @@ class ThinFloatProduct {
   template <int kM, class Chunk>
   __attribute__((noinline)) void multiply(const Chunk chunk, const float* x, const StreamRows rows,
                                           const float* multipliers, F (*lanes)[kLanes]) const {
-    constexpr int kR = std::min(8, kStreamsAtOnce<(kM == 1 ? 1 : 4)>), kCols = Chunk::kParts * kLanes;
-    const int64_t k = p_.k, words = words_, stride = multiplier_stride_, row_bytes = p_.w.layout.row_bytes;
-    const int shift = span_.shift();
-    const I lane_blocks = lane_numbers() * Chunk::column(0, 1) >> std::min(shift, 31);
-    const int64_t step = rows.step * row_bytes;
+    constexpr int kR = kRowsAtOnce<Chunk, kM>;
+    const int64_t row_bytes = p_.w.layout.row_bytes;
     for (int first = 0; first < kLanes; first += kR) {
-      const int64_t count = rows.count - first;
-      const uint8_t* codes = p_.w.data + rows[first] * row_bytes;
       F sums[kM][kR] = {};
-      for (int64_t col = 0; col < k && count > 0; col += kCols, codes += kCols * Chunk::kBits / 8) {
-        const float* entry = multipliers + first * stride + (col >> shift);
-
-        const auto scales = [&](const float* entry, int part) {
-          if constexpr (Chunk::kPartsPerScale == Chunk::kParts) return permute(load<F>(entry), lane_blocks);
-          const int64_t ahead = part / Chunk::kPartsPerScale * Chunk::kPartsPerScale * kLanes;
-          return splat<F>(entry[((col + ahead) >> shift) - (col >> shift)]);
-        };
-        if constexpr (kM == 1) {
-          F xs[Chunk::kParts];
-          QK_UNROLL
-          for (int part = 0; part < Chunk::kParts; ++part) xs[part] = load<F>(x + col + part * kLanes);
-          const uint8_t* w = codes;
-          QK_UNROLL
-          for (int r = 0; r < kR; ++r, advance(w, step), advance(entry, stride)) {
-            if (r == count) break;
-            prefetch_near(w, kAhead);
-            QK_UNROLL
-            for (int part = 0; part < Chunk::kParts; part += Chunk::kPartsPerScale) {
-              F sum = chunk(w, part) * xs[part];
-              QK_UNROLL
-              for (int j = part + 1; j < part + Chunk::kPartsPerScale; ++j)
-                sum = multiply_add(chunk(w, j), xs[j], sum);
-              sums[0][r] = multiply_add(sum, scales(entry, part), sums[0][r]);
-            }
-          }
-        } else {
-          // Scaling a weight once is less work than scaling its sums with every row of x.
-          QK_UNROLL
-          for (int part = 0; part < Chunk::kParts; ++part) {
-            QK_UNROLL
-            for (int r = 0; r < kR; ++r) {
-              const uint8_t* w = codes + std::min<int64_t>(r, count - 1) * step;
-              if (part == 0) prefetch_near(w, kAhead);
-              const F values = chunk(w, part) * scales(entry + r * stride, part);
-              QK_UNROLL
-              for (int i = 0; i < kM; ++i)
-                sums[i][r] = multiply_add(values, load<F>(x + i * words + col + part * kLanes), sums[i][r]);
-            }
-          }
-        }
+      if (first < rows.count) {
+        add_products(chunk,
+                     ChunkRows{p_.k, x, words_, p_.w.data + rows[first] * row_bytes, rows.step * row_bytes,
+                               rows.count - first, multipliers + first * multiplier_stride_,
+                               multiplier_stride_, span_.shift()},
+                     sums);
       }
       keep_sums(sums, first, lanes);
     }

@@ -5,7 +5,7 @@
 // the weight needs no packed copy. The sums come out transposed, as [n][m].
 #pragma once
 
-#include "cpu/vector.h"
+#include "cpu/operands.h"
 
 namespace qk::cpu {
 namespace {
@@ -26,8 +26,8 @@ struct Tile {
   const uint32_t* x;
   const uint8_t* w;
   int64_t w_stride;  // Bytes.
-  int64_t words;
-  uint32_t* sums;  // [kTileRows][kTileVectors].
+  int64_t words;     // Whole pairs of vectors, if they are paired.
+  uint32_t* sums;    // [kTileRows][kTileVectors].
   bool accumulate;
   // Input moves on a step for each word, and output for every fourth until `output_lines` are done. Fetching
   // in a burst outside the loop would stall on the same queue as the misses that it is meant to hide.
@@ -54,17 +54,28 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   constexpr int kHalf = kTileRows / 2;
   const int64_t stride = tile.w_stride;
   const uint8_t *low = tile.w, *high = low + kHalf * stride;
+  const auto x_at = [&](int word, int v) { return load<V>(x + (word * kVectors + v) * kLanes); };
+  const auto w_at = [&](int word, int r) {
+    const uint8_t* from = (r < kHalf ? low : high) + r % kHalf * stride + 4 * word;
+    return splat<V>(load<std::conditional_t<kExact, uint32_t, float>>(from));
+  };
+  constexpr bool kPaired = kExact && kDotIsPaired;
   const auto step = [&](int word) __attribute__((always_inline)) {
-    V rows[kVectors];
+    V rows[kVectors], partners[kVectors];
     QK_UNROLL
-    for (int v = 0; v < kVectors; ++v) rows[v] = load<V>(x + (word * kVectors + v) * kLanes);
+    for (int v = 0; v < kVectors; ++v) {
+      rows[v] = x_at(word, v);
+      if constexpr (kPaired) partners[v] = x_at(word + kLanes, v);
+    }
     QK_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
-      const uint8_t* from = (r < kHalf ? low : high) + r % kHalf * stride + 4 * word;
-      const V weight = splat<V>(load<std::conditional_t<kExact, uint32_t, float>>(from));
+      const V weight = w_at(word, r);
       QK_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if constexpr (kExact) {
+        if constexpr (kPaired) {
+          sums[r][v] =
+              dot(sums[r][v], add_words(rows[v], w_at(word + kLanes, r)), add_words(partners[v], weight));
+        } else if constexpr (kExact) {
           sums[r][v] = dot(sums[r][v], rows[v], weight);
         } else {
           sums[r][v] = multiply_add(rows[v], weight, sums[r][v]);
@@ -72,18 +83,22 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
       }
     }
   };
+  const auto skip = [&](int words) { low += 4 * words, high += 4 * words, x += words * kVectors * kLanes; };
   uintptr_t input = tile.input.next, output = tile.output.next;
-  const int64_t input_step = 2 * tile.input.step, output_step = tile.output.step;
+  const int64_t input_step = (kPaired ? 4 : 2) * tile.input.step, output_step = tile.output.step;
   const uintptr_t last_output = output + std::max<int64_t>(0, tile.output_lines - 1) * tile.output.step;
-  for (const uint8_t* end = low + tile.words / 4 * 16; low < end;
-       low += 16, high += 16, x += 4 * kVectors * kLanes) {
-    prefetch(nullptr, input), step(0), step(1);
-    prefetch(nullptr, input + input_step), step(2), step(3);
-    input += 2 * input_step;
-    prefetch(nullptr, output);
-    output = std::min<uintptr_t>(output + output_step, last_output);
+  constexpr int kWords = kPaired ? 2 * kLanes : 4;
+  for (const uint8_t* end = low + tile.words / kWords * (4 * kWords); low < end; skip(kWords)) {
+    QK_UNROLL
+    for (int word = 0; word < (kPaired ? kLanes : 4); word += 4) {
+      prefetch(nullptr, input), step(word), step(word + 1);
+      prefetch(nullptr, input + input_step), step(word + 2), step(word + 3);
+      input += 2 * input_step;
+      prefetch(nullptr, output);
+      output = std::min<uintptr_t>(output + output_step, last_output);
+    }
   }
-  for (int64_t left = tile.words % 4; left > 0; --left, low += 4, high += 4, x += kVectors * kLanes) step(0);
+  for (int64_t left = kPaired ? 0 : tile.words % 4; left > 0; --left, skip(1)) step(0);
   QK_UNROLL
   for (int r = 0; r < kTileRows; ++r) {
     QK_UNROLL

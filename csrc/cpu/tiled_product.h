@@ -18,7 +18,7 @@ template <bool kExact>
 class TiledProduct {
  public:
   TiledProduct(const Product& p, const Device& device, Arena& arena)
-      : p_(p), device_(device), words_(ceil_div(p.k, kDepth)) {
+      : p_(p), device_(device), words_(round_up(ceil_div(p.k, kDepth), kPaired ? 2 * kLanes : 1)) {
     const int64_t groups = ceil_div(p.n, kGroup), vectors = ceil_div(p.m, kLanes);
     const int64_t cost = static_cast<int64_t>(std::min(1e18, 1.0 * p.m * p.n * (words_ + 16) / 16));
     workers_ = workers_for(device, cost, groups * vectors);
@@ -46,6 +46,10 @@ class TiledProduct {
     staged_ = arena.take<uint32_t>(workers_, std::max(block_cols_ * staged_stride(), kLanes * kPackedWords));
     sums_ = arena.take<uint32_t>(workers_, block_cols_ * (words_ > block_words_ ? block_rows_ : kPanel));
     if constexpr (kExact && kDotIsBiased) excess_ = arena.take<uint32_t>(m_parts_, groups * kGroup);
+    if constexpr (kPaired) {
+      x_excess_ = arena.take<uint32_t>(slab);
+      excess_ = arena.take<uint32_t>(workers_, block_cols_ * kLanes);
+    }
     if constexpr (!kExact) {
       const int64_t capacity =
           std::max(scale_capacity(p.w.layout, block_words_), FloatRows::multiplier_capacity(p, kPackedWords));
@@ -81,7 +85,7 @@ class TiledProduct {
 
  private:
   static constexpr int64_t kDepth = kExact ? kDotDepth : 1;
-  static constexpr bool kCodesAreWords = kDepth == 4;
+  static constexpr bool kCodesAreWords = kDepth == 4, kPaired = kExact && kDotIsPaired;
   static constexpr int64_t kVectors = kTileVectors<kExact>, kPanel = kVectors * kLanes;
   static constexpr int64_t kGroup = std::max(kLanes, kTileRows);  // Weight rows: whole tiles and vectors.
   // Measured on a 1.25 MB L2. Processors without AVX-512 often have 512 kB.
@@ -104,17 +108,21 @@ class TiledProduct {
     uint32_t* staged = staged_[worker];
     if constexpr (kExact) store(x_multipliers_ + vector * kLanes, row_multipliers(p_.x, row, rows));
     memset(staged + rows * kPackedWords, 0, (kLanes - rows) * kPackedWords * 4);
+    U excess[kLanes] = {};
     for (int64_t word = 0; word < words_; word += kPackedWords) {
       const int64_t col = word * kDepth, cols = std::min(kPackedWords * kDepth, p_.k - col);
       for (int64_t i = 0; i < rows; ++i) {
-        if constexpr (kExact) {
+        if constexpr (kPaired) {
+          excess[i] = read_paired_words(p_.x.data + (row + i) * p_.k + col, cols, staged + i * kPackedWords,
+                                        excess[i]);
+        } else if constexpr (kExact) {
           read_int8_words(p_.x.data + (row + i) * p_.k + col, cols, kDotBias, staged + i * kPackedWords);
         } else {
           x.read(row + i, col, cols, multipliers_[worker],
                  reinterpret_cast<float*>(staged + i * kPackedWords));
         }
       }
-      for (int64_t j = 0, count = ceil_div(cols, kDepth); j < count; j += kLanes) {
+      for (int64_t j = 0, count = std::min(kPackedWords, words_ - word); j < count; j += kLanes) {
         U square[kLanes];
         QK_UNROLL
         for (int i = 0; i < kLanes; ++i) square[i] = load<U>(staged + i * kPackedWords + j);
@@ -123,6 +131,7 @@ class TiledProduct {
           store(out + (word + j + i) * width, square[i]);
       }
     }
+    if constexpr (kPaired) store(x_excess_ + vector * kLanes, reduce_each<Sum>(excess));
   }
 
   // Points the tile at words [word, word + tile.words) of `cols` weight rows. Rows past the end are zeros.
@@ -142,8 +151,13 @@ class TiledProduct {
       if (row >= p_.n) {
         memset(out, 0, tile.words * 4);
       } else if constexpr (kExact) {
-        for (int64_t i = 0; i < count; i += 64) prefetch(w.codes(row, first), ahead + i);
-        read_int8_words(w.codes(row, first), count, 0, out);
+        for (int64_t i = 0; i < count && !streams_weight_; i += 64) prefetch(w.codes(row, first), ahead + i);
+        if constexpr (kPaired) {
+          uint32_t* excess = excess_[worker] + (row - col) * kLanes;
+          store(excess, read_paired_words(w.codes(row, first), count, out, word > 0 ? load<U>(excess) : U{}));
+        } else {
+          read_int8_words(w.codes(row, first), count, 0, out);
+        }
       } else {
         w.read(row, span, kFloatMax, multipliers_[worker], reinterpret_cast<float*>(out), ahead);
       }
@@ -168,8 +182,8 @@ class TiledProduct {
       const uint8_t* const block = tile.w;
       const bool is_last = word + tile.words == words_;
       // Each tile prefetches its share of whatever streams: the next weight rows, or the next panel.
-      tile.input = {address(w.codes(col, 0)) + cols * p_.k,
-                    kCodesAreWords ? ceil_div(4 * kTileRows, ceil_div(vectors, kVectors)) : 0};
+      tile.input = {address(w.codes(col, 0)) + cols * (p_.k + word * kDepth),
+                    kExact ? ceil_div(kDepth * kTileRows, ceil_div(vectors, kVectors)) : 0};
       for (int64_t vector = 0; vector < vectors; vector += kVectors) {
         if (!streams_weight_) {
           const uint32_t* next = vector + kVectors < vectors ? panel(vector + kVectors, word)
@@ -192,7 +206,7 @@ class TiledProduct {
           tile.input.next += tile.words * tile.input.step;
         }
         // A panel's stores are few enough to drain while the next one is multiplied.
-        if (is_last) write_panel(sums, row + first, in_slab + first, panel_rows, col, cols);
+        if (is_last) write_panel(worker, sums, row + first, in_slab + first, panel_rows, col, cols);
       }
     }
   }
@@ -222,17 +236,19 @@ class TiledProduct {
     return load<U>(kept);
   }
 
-  void write_panel(const uint32_t* sums, int64_t row, int64_t in_slab, int64_t rows, int64_t col,
-                   int64_t cols) const {
+  void write_panel(int64_t worker, const uint32_t* sums, int64_t row, int64_t in_slab, int64_t rows,
+                   int64_t col, int64_t cols) const {
     for (int64_t j = 0; j < std::min(cols, p_.n - col); j += kLanes) {
       const Epilogue epilogue(p_, col + j);
       U excess{};
       if constexpr (kExact && kDotIsBiased)
         excess = weight_excess(in_slab / block_rows_, col + j, row == in_slab && in_slab % block_rows_ == 0);
+      if (kPaired && words_ > 0) excess = reduce_each<Sum>(reinterpret_cast<const U*>(excess_[worker]) + j);
       for (int64_t i = 0; i < rows; i += kLanes) {
+        const U x_excess = kPaired ? load<U>(x_excess_ + in_slab + i) : U{};
         U square[kLanes];
         QK_UNROLL
-        for (int r = 0; r < kLanes; ++r) square[r] = load<U>(sums + (j + r) * kPanel + i);
+        for (int r = 0; r < kLanes; ++r) square[r] = load<U>(sums + (j + r) * kPanel + i) - x_excess;
         transpose(square);
         epilogue.write(row + i, std::min<int64_t>(kLanes, rows - i), square,
                        kExact ? x_multipliers_ + in_slab + i : nullptr, excess);
@@ -246,7 +262,7 @@ class TiledProduct {
   int64_t workers_, m_parts_;
   bool streams_weight_;
   int64_t block_rows_, block_cols_, block_words_;
-  uint32_t* x_;
+  uint32_t *x_, *x_excess_ = nullptr;
   float* x_multipliers_;
   PerWorker<uint32_t> staged_, sums_, excess_;
   PerWorker<float> multipliers_;

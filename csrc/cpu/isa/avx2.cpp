@@ -110,45 +110,6 @@ QK_INLINE F lookup(const Table& table, I index) {
                           _mm256_permutevar8x32_ps(table.part[1], __m256i(index)), F(U(index) << 28));
 }
 
-// A table as planes of bytes, since vpshufb looks up 32 at once. Only the upper kPlanes bytes of an entry
-// count.
-#define QK_BYTE_PLANES
-template <int kPlanes>
-class BytePlanes {
- public:
-  QK_INLINE explicit BytePlanes(const Table& table) {
-    uint8_t bytes[4][16];
-    for (int i = 0; i < 64; ++i) bytes[i % 4][i / 4] = *offset(&table, i);
-    for (int i = 0; i < kPlanes; ++i)
-      planes_[i] = _mm256_broadcastsi128_si256(load<__m128i>(bytes[4 - kPlanes + i]));
-  }
-
-  // The entries for one nibble of each word. Calls for all eight share most of their work.
-  QK_INLINE F operator()(U words, int nibble) const {
-    // The order that interleaving the planes undoes.
-    const __m128i order = kPlanes == 4 ? _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
-                                       : _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-    const U bytes = U(_mm256_shuffle_epi8(__m256i(words), _mm256_broadcastsi128_si256(order)));
-    const __m256i index = __m256i((bytes >> nibble % 2 * 4) & 0x0F0F0F0F);
-    const __m256i first = interleaved(0, index, nibble >= 4);
-    if constexpr (kPlanes == 2) {
-      return F(nibble % 4 < 2 ? U(first) << 16 : U(first) & 0xFFFF0000);
-    } else {
-      const __m256i second = interleaved(2, index, nibble >= 4);
-      return F(nibble % 4 < 2 ? _mm256_unpacklo_epi16(first, second) : _mm256_unpackhi_epi16(first, second));
-    }
-  }
-
- private:
-  QK_INLINE __m256i interleaved(int plane, __m256i index, bool upper) const {
-    const __m256i low = _mm256_shuffle_epi8(planes_[plane], index),
-                  high = _mm256_shuffle_epi8(planes_[plane + 1], index);
-    return upper ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
-  }
-
-  __m256i planes_[kPlanes];
-};
-
 // Widened to 16 bits. vpmaddubsw would do twice the work, but it saturates on full-range input.
 constexpr int kDotDepth = 2;
 constexpr bool kDotIsBiased = false;
@@ -163,6 +124,7 @@ QK_INLINE U dot(U sum, U a, U b) {
 }  // namespace qk::cpu
 
 #define QK_KERNELS kAvx2Kernels
+#include "cpu/isa/avx2_chunks.h"
 #include "cpu/kernels.h"
 
 QK_END_TARGET

@@ -89,9 +89,6 @@ QK_INLINE F lookup(const Table& table, I index) {
   return F{at(0), at(1), at(2), at(3)};
 }
 
-// Where shuffling bytes is much quicker than `lookup`, a file also defines QK_BYTE_PLANES and the class that
-// avx2.cpp describes.
-
 // The int8 product. A lane holds kDotDepth values, which load_dot reads, and `dot` adds each lane's products
 // to its sum. If kDotIsBiased, it takes `a` as unsigned bytes, which callers make by adding 128.
 constexpr int kDotDepth = 1;
