@@ -11,9 +11,9 @@ namespace qk::cpu {
 namespace {
 
 struct Tiling {
-  static constexpr int64_t kValues = 2048;
-  // Several rows this long still stream well, and 128 of them fit in L2.
-  static constexpr int64_t kShortestSpan = 512;
+  static constexpr int64_t kBytes = 8192;
+  // Several rows of this many bytes still stream well, and 128 of them fit in L2.
+  static constexpr int64_t kShortestSpan = 2048;
   // Whole blocks up to this size stay in L2 between the two looks at them.
   static constexpr int64_t kLargestTile = 1 << 17;
 
@@ -24,6 +24,7 @@ struct Tiling {
 
   explicit Tiling(const Cast& cast) {
     const Layout& layout = cast.layout;
+    const int64_t size = size_of(cast.x.dtype);
     // Spans start on a vector, which is also a whole number of bytes of codes.
     const int64_t unit =
         std::min(std::lcm<int64_t>(layout.block_cols, kLanes), round_up(layout.cols, kLanes));
@@ -31,11 +32,11 @@ struct Tiling {
     if (holds_blocks) {
       rows = layout.block_rows;
       // Maxima and scales are found kLanes blocks at a time.
-      const int64_t wanted =
-          std::max({kValues / rows, kShortestSpan, rows == 1 && unit <= 256 ? kLanes * unit : 0});
+      const int64_t wanted = std::max(
+          {kBytes / size / rows, kShortestSpan / size, rows == 1 && unit <= 256 ? kLanes * unit : 0});
       cols = std::max<int64_t>(1, wanted / unit) * unit;
     } else {
-      cols = kValues;
+      cols = kBytes / size;
       rows = std::min(layout.block_rows,
                       layout.block_cols < kLanes ? 64 : ceil_div(cols, std::max<int64_t>(1, layout.cols)));
     }

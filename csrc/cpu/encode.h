@@ -6,14 +6,18 @@
 namespace qk::cpu {
 namespace {
 
-// An encoder takes values that are already divided by their scale.
+// An encoder takes values that are already divided by their scale. One that has a sign bit also takes bare
+// magnitudes: the signs of 16-bit values are quicker to copy in bulk.
 struct IntegerEncoder {
+  static constexpr bool kHasSignBit = false;
+
   Element element;
   QK_INLINE I encode(F v) const { return encode_integer(v, element); }
   QK_INLINE F round(F v) const { return round_integer(v, element); }
 };
 
 struct FloatEncoder {
+  static constexpr bool kHasSignBit = true;
   // AVX shifts by a count for each lane in one step, and by a common one in two. SSE2 has only the latter.
   using Shift = std::conditional_t<(kLanes > 4), I, int32_t>;
 
@@ -22,11 +26,15 @@ struct FloatEncoder {
 
   QK_INLINE I encode(F v) const { return encode_float(v, element, shift); }
   QK_INLINE F round(F v) const { return round_float(v, element); }
+  QK_INLINE I encode_magnitude(F v) const { return qk::encode_magnitude<F>(I(v), element, shift); }
+  QK_INLINE F round_magnitude(F v) const { return qk::round_magnitude<F>(I(v), element); }
 };
 
 // For NF4, or a table within 0.001 of it. At bound i the cubic is within 0.47 of i - 7, so it finds the entry
 // or the one below, and one comparison decides. That is half the work of encode_codebook's search.
 struct Nf4Encoder {
+  static constexpr bool kHasSignBit = false;
+
   Table values, upper;
 
   QK_INLINE explicit Nf4Encoder(const Codebook& book)
@@ -55,6 +63,12 @@ QK_INLINE auto with_encoder(const Element& element, Use use) {
 
 constexpr int64_t kWriteAhead = 2048;  // Bytes.
 
+// Veltkamp's splitting. It rounds ties to even, and is for values far from fp32's limits that are not -0.
+QK_INLINE F rounded_to_bfloat(F value) {
+  const F raised = value * 65537.0f;
+  return raised + (value - raised);
+}
+
 // Writes whole vectors of kDtype. `out` may be the input. NaN stays, and values saturate at the range of the
 // dtype.
 template <DType kDtype, class Encoder>
@@ -62,20 +76,28 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
                                           bool past_cache) {
   constexpr int64_t kSize = size_of(kDtype);
   constexpr float kLimit = finite_max(kDtype);
-  const int64_t done = quotients.for_each_tame_group<kDtype>(
+  using Groups = GroupLayout<kDtype, Encoder::kHasSignBit, kDtype == DType::bfloat16>;
+  const int64_t done = quotients.for_each_tame_group<Groups>(
       [&](int64_t i, Group& v, const Group& multipliers, bool is_uncorrected) {
         QK_UNROLL
-        for (int j = 0; j < kGroupVectors; ++j) v[j] = encoder.round(v[j]) * multipliers[j];
+        for (int j = 0; j < kGroupVectors; ++j) {
+          if constexpr (Encoder::kHasSignBit) {
+            v[j] = encoder.round_magnitude(v[j]) * multipliers[j];
+          } else {
+            v[j] = encoder.round(v[j]) * multipliers[j];
+          }
+          // Values are never approximate. So an uncorrected scale is a power of two, and its product with a
+          // code is a bfloat already.
+          if (kDtype == DType::bfloat16 && !is_uncorrected) v[j] = rounded_to_bfloat(v[j]);
+        }
         QK_UNROLL
         for (int j = 0; j < kGroupVectors; j += 4 / kSize) {
           U bytes = U(v[j]);
           if constexpr (kDtype == DType::float16) bytes = narrow_to_halves(v[j], v[j + 1]);
-          if constexpr (kDtype == DType::bfloat16) {
-            // Values are never approximate, so the scale is a power of two, and its product with a code is a
-            // bfloat.
-            bytes = is_uncorrected ? upper_halves(I(v[j]), I(v[j + 1]))
-                                   : upper_halves(round_to_bfloat(v[j]), round_to_bfloat(v[j + 1]));
-          }
+          if constexpr (kDtype == DType::bfloat16) bytes = U(v[j]) >> 16 | U(v[j + 1]);
+          if constexpr (Encoder::kHasSignBit)
+            bytes |= load<U>(offset(quotients.x.data, (i + j * kLanes) * kSize)) &
+                     (kSize == 4 ? 0x80000000 : 0x80008000);
           uint8_t* to = out + (i + j * kLanes) * kSize;
           if (past_cache) {
             store_past_cache(to, bytes);
@@ -91,15 +113,31 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
   });
 }
 
+// 0x80 for each of a group's values that has its sign bit set.
+template <DType kDtype>
+QK_INLINE U sign_bytes(const uint8_t* group) {
+  if constexpr (size_of(kDtype) == 2) return upper_bytes(group) & 0x80808080;
+  const auto top = [&](int j) { return I(load<U>(group + j * sizeof(U)) >> 24); };
+  return low_bytes(top(0), top(1), top(2), top(3)) & 0x80808080;
+}
+
 // One code a byte, in whole vectors. Returns whether any value or multiplier was NaN, whose codes are
 // arbitrary.
 template <DType kDtype, class Encoder>
 __attribute__((noinline)) bool encode_span(const Encoder encoder, const Quotients quotients, uint8_t* codes) {
+  using Groups = GroupLayout<kDtype, Encoder::kHasSignBit>;
   const int64_t done =
-      quotients.for_each_tame_group<kDtype>([&](int64_t i, const Group& v, const Group&, bool) {
+      quotients.for_each_tame_group<Groups>([&](int64_t i, const Group& v, const Group&, bool) {
         prefetch<true>(codes, i + kWriteAhead / 4);
-        store(codes + i, low_bytes(encoder.encode(v[0]), encoder.encode(v[1]), encoder.encode(v[2]),
-                                   encoder.encode(v[3])));
+        if constexpr (Encoder::kHasSignBit) {
+          const U magnitudes = low_bytes(encoder.encode_magnitude(v[0]), encoder.encode_magnitude(v[1]),
+                                         encoder.encode_magnitude(v[2]), encoder.encode_magnitude(v[3]));
+          const U signs = sign_bytes<kDtype>(offset(quotients.x.data, i * size_of(kDtype)));
+          store(codes + i, magnitudes | signs >> (8 - encoder.element.bits));
+        } else {
+          store(codes + i, low_bytes(encoder.encode(v[0]), encoder.encode(v[1]), encoder.encode(v[2]),
+                                     encoder.encode(v[3])));
+        }
       });
   if (done == quotients.span.count) return false;
   I top{};

@@ -16,6 +16,30 @@ enum class Division {
 constexpr int kGroupVectors = 4;
 using Group = F[kGroupVectors];
 
+// How a group's values are put in its vectors. A split pair of vectors has the even values and then the odd
+// ones, which is the quickest way in and out of bfloat16.
+template <DType kType, bool kDropsSigns, bool kSplits = false>
+struct GroupLayout {
+  static constexpr DType kDtype = kType;
+  static constexpr int64_t kLeastBlock = kSplits && kLanes < 16 ? 2 * kLanes : kLanes;
+
+  static QK_INLINE F vector(const uint8_t* group, int j) {
+    if constexpr (kSplits) {
+      const U pairs = load<U>(group + j / 2 * sizeof(U)) & (kDropsSigns ? 0x7FFF7FFFu : ~0u);
+      return F(j % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+    }
+    const F values = load_values(group + j * kLanes * size_of(kDtype), kDtype);
+    return kDropsSigns ? F(magnitude_bits(values)) : values;
+  }
+
+  // For vector j of the group at value `i`. Value c has entries[c >> shift].
+  static QK_INLINE F entry(const float* entries, int shift, int64_t i, int j) {
+    const auto of = [&](int j) { return splat<F>(entries[(i + j * kLanes) >> shift]); };
+    if constexpr (!kSplits) return of(j);
+    return kLeastBlock > kLanes ? of(j & ~1) : lane_numbers() < kLanes / 2 ? of(j & ~1) : of(j | 1);
+  }
+};
+
 // Memory to fetch while computing: `step` bytes for each value. Casts alternate between reading a span and
 // working on it, and would otherwise leave the memory bus idle half the time.
 struct Ahead {
@@ -39,16 +63,17 @@ struct Quotients {
 
   QK_INLINE F vector(int64_t i) const { return load_values(offset(x.data, i * size_of(x.dtype)), x.dtype); }
 
-  // A span is tame if no quotient can be NaN, and nothing overflows. If it is, and x is in kDtype, this calls
-  // `body(i, quotients, multipliers, is_uncorrected)` for each whole group. Returns how many values that
-  // covered.
-  template <DType kDtype, class Body>
+  // A span is tame if no quotient can be NaN, and nothing overflows. If it is, and it suits the GroupLayout,
+  // this calls `body(i, quotients, multipliers, is_uncorrected)` for each whole group. Returns how many
+  // values that covered. A zero quotient may have either sign, unless the layout drops signs.
+  template <class Groups, class Body>
   QK_INLINE int64_t for_each_tame_group(Body body) const {
-    constexpr int64_t kValues = kGroupVectors * kLanes;
+    constexpr int64_t kValues = kGroupVectors * kLanes, kSize = size_of(Groups::kDtype);
     const int64_t whole = span.count / kValues * kValues;
     float reciprocals[kMostReciprocals];
-    if (whole == 0 || x.dtype != kDtype || tame_limit == 0 || !span.is_regular() ||
-        span.blocks > kMostReciprocals || !find_reciprocals(reciprocals)) {
+    if (whole == 0 || x.dtype != Groups::kDtype || tame_limit == 0 || !span.is_regular() ||
+        !span.has_blocks_of(Groups::kLeastBlock) || span.blocks > kMostReciprocals ||
+        !find_reciprocals(reciprocals)) {
       return 0;
     }
     const auto run = [&](auto needs_correction) {
@@ -57,12 +82,11 @@ struct Quotients {
         Group quotients, scales;
         QK_UNROLL
         for (int j = 0; j < kGroupVectors; ++j) {
-          const int64_t at = i + j * kLanes;
-          if (j * kLanes * size_of(kDtype) % 64 == 0)
-            prefetch_near(ahead.from, ahead.distance + at * ahead.step);
-          const F value = load_values(offset(x.data, at * size_of(kDtype)), kDtype),
-                  reciprocal = splat<F>(reciprocals[at >> shift]);
-          scales[j] = splat<F>(multipliers[at >> shift]);
+          if (j * kLanes * kSize % 64 == 0)
+            prefetch_near(ahead.from, ahead.distance + (i + j * kLanes) * ahead.step);
+          const F value = Groups::vector(offset(x.data, i * kSize), j),
+                  reciprocal = Groups::entry(reciprocals, shift, i, j);
+          scales[j] = Groups::entry(multipliers, shift, i, j);
           quotients[j] =
               needs_correction ? corrected_product(value, scales[j], reciprocal) : value * reciprocal;
         }
@@ -84,15 +108,14 @@ struct Quotients {
   }
 
  private:
-  static constexpr int64_t kMostReciprocals = 256;
+  static constexpr int64_t kMostReciprocals = 512;
 
   // The correctly rounded quotient, by Brisebarre, Muller and Raina, "Accelerating correctly rounded
-  // floating-point division when the divisor is known in advance" (2004). The signs are arranged to keep that
-  // of a zero.
+  // floating-point division when the divisor is known in advance" (2004).
   static QK_INLINE F corrected_product(F value, F multiplier, F reciprocal) {
     if constexpr (!kMultiplyAddIsFused) return value / multiplier;
     const F estimate = value * reciprocal;
-    return multiply_add(multiply_add(estimate, multiplier, -value), -reciprocal, estimate);
+    return multiply_add(multiply_add(-estimate, multiplier, value), reciprocal, estimate);
   }
 
   // Returns whether all the multipliers are tame.

@@ -11,7 +11,7 @@ namespace {
 
 QK_INLINE F load_values(const uint8_t* from, DType dtype) {
   if (dtype == DType::float16) return load_half(from);
-  return dtype == DType::bfloat16 ? F(U(load_u16(from)) << 16) : load<F>(from);
+  return dtype == DType::bfloat16 ? load_bfloat(from) : load<F>(from);
 }
 
 QK_INLINE void store_values(uint8_t* to, DType dtype, F values) {

@@ -34,17 +34,12 @@ QK_INLINE F decode_half(Bits<F> code) {
   return decode_float<F>(code, half_element());
 }
 
-// The code is in the upper 16 bits. A NaN must have no bits in its lower half, where they could carry.
-template <class F>
-QK_INLINE Bits<F> round_to_bfloat(F value) {
-  const Bits<F> bits = bits_of(value);
-  return bits + (0x7FFF + ((bits >> 16) & 1));
-}
-
 // The code is in the low 16 bits; the sign fills the rest.
 template <class F>
 QK_INLINE Bits<F> encode_bfloat(F value) {
-  return round_to_bfloat(value != value ? nan_of<F>() : value) >> 16;
+  // A NaN must have no bits in its lower half, where they could carry.
+  const Bits<F> bits = bits_of(value != value ? nan_of<F>() : value);
+  return (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16;
 }
 
 QK_INLINE float decode_bfloat(uint16_t code) { return bit_cast<float>(uint32_t{code} << 16); }

@@ -56,9 +56,9 @@ struct FloatRounding {
   F anchor;
   F sum;
 
-  QK_INLINE FloatRounding(F value, const Element& e, int32_t offset) {
+  QK_INLINE FloatRounding(Bits<F> magnitude, const Element& e, int32_t offset) {
     using I = Bits<F>;
-    const I magnitude = min_of(magnitude_bits(value), splat<I>(bits_of(e.max)));
+    magnitude = min_of(magnitude, splat<I>(bits_of(e.max)));
     binade = max_of(magnitude & kInfBits, splat<I>((e.min_exponent + 127) << 23));
     anchor = bit_cast<F>(binade + (((23 - e.mantissa_bits) << 23) + offset));
     sum = bit_cast<F>(magnitude) + anchor;
@@ -66,19 +66,29 @@ struct FloatRounding {
 };
 
 template <class F>
+QK_INLINE F round_magnitude(Bits<F> magnitude, const Element& e) {
+  const FloatRounding<F> r(magnitude, e, 0);
+  return r.sum - r.anchor;
+}
+
+template <class F>
 QK_INLINE F round_float(F value, const Element& e) {
-  const FloatRounding<F> r(value, e, 0);
-  return bit_cast<F>(bits_of(r.sum - r.anchor) | (bits_of(value) & kSignBit));
+  return bit_cast<F>(bits_of(round_magnitude<F>(magnitude_bits(value), e)) | (bits_of(value) & kSignBit));
 }
 
 // A code is its steps plus the codes in the binades below. The offset takes fp32's exponent bias out of
 // those. `shift` is 23 less the mantissa bits, in whatever form the backend shifts by most quickly.
 template <class F, class Shift>
+QK_INLINE Bits<F> encode_magnitude(Bits<F> magnitude, const Element& e, Shift shift) {
+  const int32_t mask = (1 << (e.bits - 1)) - 1;
+  const FloatRounding<F> r(magnitude, e, -((e.min_exponent + 127) << e.mantissa_bits) & mask);
+  return (bits_of(r.sum) + (r.binade >> shift)) & mask;
+}
+
+template <class F, class Shift>
 QK_INLINE Bits<F> encode_float(F value, const Element& e, Shift shift) {
-  const int32_t sign = 1 << (e.bits - 1);
-  const FloatRounding<F> r(value, e, -((e.min_exponent + 127) << e.mantissa_bits) & (sign - 1));
-  const Bits<F> magnitude = (bits_of(r.sum) + (r.binade >> shift)) & (sign - 1);
-  return magnitude | ((bits_of(value) >> 31) & sign);
+  return encode_magnitude<F>(magnitude_bits(value), e, shift) |
+         ((bits_of(value) >> 31) & (1 << (e.bits - 1)));
 }
 
 template <class F>

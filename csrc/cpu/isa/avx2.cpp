@@ -73,6 +73,10 @@ QK_INLINE UH load_upper_u6(const uint8_t* p) {
       _mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, __m256i(pairs)), _mm256_set1_epi64x(0x0001004000100004)));
 }
 
+QK_INLINE F load_bfloat(const uint8_t* p) {
+  const U bytes = 0x01008080 + U{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000;
+  return F(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(p)), __m256i(bytes)));
+}
 QK_INLINE F load_half(const uint8_t* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) {
   return _mm256_cvtph_ps(upper ? _mm256_extracti128_si256(__m256i(v), 1)
@@ -85,9 +89,6 @@ QK_INLINE F permute(F values, I index) { return _mm256_permutevar8x32_ps(values,
 QK_INLINE U narrow_to_halves(F a, F b) {
   return U(_mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT),
                             _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)));
-}
-QK_INLINE U upper_halves(I a, I b) {
-  return U(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a >> 16), __m256i(b >> 16)), 0xD8));
 }
 QK_INLINE U low_bytes(I a, I b, I c, I d) {
   const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(a), __m256i(b)),

@@ -10,8 +10,6 @@
 namespace qk::cpu {
 namespace {
 
-using Bytes = uint8_t __attribute__((vector_size(32)));
-
 // Within each half. An index of 128 or more gives zero.
 QK_INLINE U shuffle_bytes(U table, U index) { return U(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
 

@@ -68,6 +68,7 @@ QK_INLINE UH load_upper_u6(const uint8_t* p) {  // As in avx2.cpp, after giving 
   return UH(_mm512_sllv_epi16(pairs, _mm512_set1_epi64(0x0000000600040002)));
 }
 
+QK_INLINE F load_bfloat(const uint8_t* p) { return F(U(load_u16(p)) << 16); }
 QK_INLINE F load_half(const uint8_t* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) {
   return _mm512_cvtph_ps(upper ? _mm512_extracti64x4_epi64(__m512i(v), 1)
@@ -80,11 +81,6 @@ QK_INLINE F permute(F values, I index) { return _mm512_permutexvar_ps(__m512i(in
 QK_INLINE U narrow_to_halves(F a, F b) {
   const __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
   return U(_mm512_inserti64x4(low, _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1));
-}
-QK_INLINE U upper_halves(I a, I b) {
-  const __m512i odd = __m512i(lane_numbers() * 0x00040004 + 0x00030001);
-  return U(
-      _mm512_mask_permutexvar_epi16(_mm512_permutexvar_epi16(odd, __m512i(a)), 0xFFFF0000, odd, __m512i(b)));
 }
 QK_INLINE U low_bytes(I a, I b, I c, I d) {
   const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32(__m512i(a), __m512i(b)),

@@ -51,6 +51,7 @@ QK_INLINE UH load_upper_u6(const uint8_t* p) {  // As in avx2.cpp.
 
 QK_INLINE F from_half(uint16x4_t bits) { return F(vcvt_f32_f16(vreinterpret_f16_u16(bits))); }
 
+QK_INLINE F load_bfloat(const uint8_t* p) { return F(U(load_u16(p)) << 16); }
 QK_INLINE F load_half(const uint8_t* p) { return from_half(load<uint16x4_t>(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) {
   return from_half(upper ? vget_high_u16(uint16x8_t(v)) : vget_low_u16(uint16x8_t(v)));
@@ -60,7 +61,6 @@ QK_INLINE void store_half(uint8_t* p, F v) { store(p, vreinterpret_u16_f16(vcvt_
 QK_INLINE U narrow_to_halves(F a, F b) {
   return U(vcvt_high_f16_f32(vcvt_f16_f32(float32x4_t(a)), float32x4_t(b)));
 }
-QK_INLINE U upper_halves(I a, I b) { return U(vuzp2q_u16(uint16x8_t(a), uint16x8_t(b))); }
 QK_INLINE U low_bytes(I a, I b, I c, I d) {
   return U(vuzp1q_u8(uint8x16_t(vuzp1q_u16(uint16x8_t(a), uint16x8_t(b))),
                      uint8x16_t(vuzp1q_u16(uint16x8_t(c), uint16x8_t(d)))));

@@ -53,6 +53,7 @@ QK_INLINE UH load_upper_u6(const uint8_t* p) {
   return codes;
 }
 
+QK_INLINE F load_bfloat(const uint8_t* p) { return F(U(load_u16(p)) << 16); }
 QK_INLINE F load_half(const uint8_t* p) { return decode_half<F>(load_u16(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) { return load_half(offset(&v, upper ? 2 * kLanes : 0)); }
 QK_INLINE void store_half(uint8_t* p, F v) { store_u16(p, encode_half(v)); }
@@ -61,11 +62,6 @@ QK_INLINE void store_half(uint8_t* p, F v) { store_u16(p, encode_half(v)); }
 QK_INLINE U narrow_to_halves(F a, F b) {
   U joined;
   store_half(offset(&joined, 0), a), store_half(offset(&joined, 2 * kLanes), b);
-  return joined;
-}
-QK_INLINE U upper_halves(I a, I b) {
-  U joined;
-  store_u16(offset(&joined, 0), a >> 16), store_u16(offset(&joined, 2 * kLanes), b >> 16);
   return joined;
 }
 QK_INLINE U low_bytes(I a, I b, I c, I d) {
