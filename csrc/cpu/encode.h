@@ -6,14 +6,30 @@
 namespace qk::cpu {
 namespace {
 
-// An encoder takes values that are already divided by their scale. One that has a sign bit also takes bare
-// magnitudes: the signs of 16-bit values are quicker to copy in bulk.
+// An encoder takes values that are already divided by their scale, and gives a vector of codes or values, or
+// a group's codes as bytes. One that has a sign bit takes its groups as magnitudes, and leaves the signs to
+// be copied in bulk.
+template <class Encode>
+QK_INLINE U bytes_of(const Group& v, Encode encode) {
+  return saturated_bytes(encode(v[0]), encode(v[1]), encode(v[2]), encode(v[3]));
+}
+
 struct IntegerEncoder {
   static constexpr bool kHasSignBit = false;
 
   Element element;
+
   QK_INLINE I encode(F v) const { return encode_integer(v, element); }
   QK_INLINE F round(F v) const { return round_integer(v, element); }
+
+  // Anything too large saturates in the narrowing, and is clamped as a byte.
+  QK_INLINE U encode(const Group& group) const {
+    using Signed = int8_t __attribute__((vector_size(sizeof(U))));
+    const Signed codes = Signed(bytes_of(group, [&](F v) {
+      return bits_of(max_of(v, splat<F>(-element.max - 1)) + kIntegerAnchor) - bits_of(kIntegerAnchor);
+    }));
+    return U(Bytes(min_of(codes, splat<Signed>(int8_t(element.max)))) & uint8_t((1 << element.bits) - 1));
+  }
 };
 
 struct FloatEncoder {
@@ -22,12 +38,17 @@ struct FloatEncoder {
   using Shift = std::conditional_t<(kLanes > 4), I, int32_t>;
 
   Element element;
-  Shift shift = Shift{} + (23 - element.mantissa_bits);
+  Shift shift = Shift{} + (23 - element.mantissa_bits), sign_shift = Shift{} + (8 - element.bits);
 
   QK_INLINE I encode(F v) const { return encode_float(v, element, shift); }
   QK_INLINE F round(F v) const { return round_float(v, element); }
-  QK_INLINE I encode_magnitude(F v) const { return qk::encode_magnitude<F>(I(v), element, shift); }
   QK_INLINE F round_magnitude(F v) const { return qk::round_magnitude<F>(I(v), element); }
+
+  // The top bit of each byte of `signs` counts.
+  QK_INLINE U encode(const Group& magnitudes, U signs) const {
+    return bytes_of(magnitudes, [&](F v) { return encode_magnitude<F>(I(v), element, shift); }) |
+           (signs & 0x80808080) >> sign_shift;
+  }
 };
 
 // For NF4, or a table within 0.001 of it. At bound i the cubic is within 0.47 of i - 7, so it finds the entry
@@ -41,6 +62,9 @@ struct Nf4Encoder {
       : values(load<Table>(book.value)), upper(load<Table>(book.upper)) {}
 
   QK_INLINE I encode(F v) const { return index(v) & 15; }
+  QK_INLINE U encode(const Group& group) const {
+    return bytes_of(group, [&](F v) { return encode(v); });
+  }
 
   // In the low four bits.
   QK_INLINE I index(F v) const {
@@ -113,12 +137,12 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
   });
 }
 
-// 0x80 for each of a group's values that has its sign bit set.
+// A byte for each of a group's values, with its sign.
 template <DType kDtype>
 QK_INLINE U sign_bytes(const uint8_t* group) {
-  if constexpr (size_of(kDtype) == 2) return upper_bytes(group) & 0x80808080;
-  const auto top = [&](int j) { return I(load<U>(group + j * sizeof(U)) >> 24); };
-  return low_bytes(top(0), top(1), top(2), top(3)) & 0x80808080;
+  if constexpr (size_of(kDtype) == 2) return upper_bytes(group);
+  const auto bits = [&](int j) { return load<I>(group + j * sizeof(I)); };
+  return saturated_bytes(bits(0), bits(1), bits(2), bits(3));
 }
 
 // One code a byte, in whole vectors. Returns whether any value or multiplier was NaN, whose codes are
@@ -130,13 +154,10 @@ __attribute__((noinline)) bool encode_span(const Encoder encoder, const Quotient
       quotients.for_each_tame_group<Groups>([&](int64_t i, const Group& v, const Group&, bool) {
         prefetch<true>(codes, i + kWriteAhead / 4);
         if constexpr (Encoder::kHasSignBit) {
-          const U magnitudes = low_bytes(encoder.encode_magnitude(v[0]), encoder.encode_magnitude(v[1]),
-                                         encoder.encode_magnitude(v[2]), encoder.encode_magnitude(v[3]));
           const U signs = sign_bytes<kDtype>(offset(quotients.x.data, i * size_of(kDtype)));
-          store(codes + i, magnitudes | signs >> (8 - encoder.element.bits));
+          store(codes + i, encoder.encode(v, signs));
         } else {
-          store(codes + i, low_bytes(encoder.encode(v[0]), encoder.encode(v[1]), encoder.encode(v[2]),
-                                     encoder.encode(v[3])));
+          store(codes + i, encoder.encode(v));
         }
       });
   if (done == quotients.span.count) return false;

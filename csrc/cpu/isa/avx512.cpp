@@ -82,9 +82,9 @@ QK_INLINE U narrow_to_halves(F a, F b) {
   const __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
   return U(_mm512_inserti64x4(low, _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1));
 }
-QK_INLINE U low_bytes(I a, I b, I c, I d) {
-  const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32(__m512i(a), __m512i(b)),
-                                            _mm512_packus_epi32(__m512i(c), __m512i(d)));
+QK_INLINE U saturated_bytes(I a, I b, I c, I d) {
+  const __m512i bytes = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(a), __m512i(b)),
+                                           _mm512_packs_epi32(__m512i(c), __m512i(d)));
   return U(permute(F(bytes), I{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}));
 }
 

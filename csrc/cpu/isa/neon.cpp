@@ -61,9 +61,11 @@ QK_INLINE void store_half(uint8_t* p, F v) { store(p, vreinterpret_u16_f16(vcvt_
 QK_INLINE U narrow_to_halves(F a, F b) {
   return U(vcvt_high_f16_f32(vcvt_f16_f32(float32x4_t(a)), float32x4_t(b)));
 }
-QK_INLINE U low_bytes(I a, I b, I c, I d) {
-  return U(vuzp1q_u8(uint8x16_t(vuzp1q_u16(uint16x8_t(a), uint16x8_t(b))),
-                     uint8x16_t(vuzp1q_u16(uint16x8_t(c), uint16x8_t(d)))));
+QK_INLINE U saturated_bytes(I a, I b, I c, I d) {
+  const auto join = [](I low, I high) {
+    return vqmovn_high_s32(vqmovn_s32(int32x4_t(low)), int32x4_t(high));
+  };
+  return U(vqmovn_high_s16(vqmovn_s16(join(a, b)), join(c, d)));
 }
 
 QK_INLINE F load_e5m2(const uint8_t* p) { return from_half(vget_low_u16(vshll_n_u8(load_4_bytes(p), 8))); }

@@ -58,15 +58,16 @@ QK_INLINE F load_half(const uint8_t* p) { return decode_half<F>(load_u16(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) { return load_half(offset(&v, upper ? 2 * kLanes : 0)); }
 QK_INLINE void store_half(uint8_t* p, F v) { store_u16(p, encode_half(v)); }
 
-// Several vectors narrowed into one. low_bytes takes values from 0 to 255.
+// Several vectors narrowed into one. Bytes are signed.
 QK_INLINE U narrow_to_halves(F a, F b) {
   U joined;
   store_half(offset(&joined, 0), a), store_half(offset(&joined, 2 * kLanes), b);
   return joined;
 }
-QK_INLINE U low_bytes(I a, I b, I c, I d) {
+QK_INLINE U saturated_bytes(I a, I b, I c, I d) {
   const auto word = [](I v) {
-    return uint32_t(v[0]) | uint32_t(v[1]) << 8 | uint32_t(v[2]) << 16 | uint32_t(v[3]) << 24;
+    const U bytes = U(clamp(v, -128, 127)) & 0xFF;
+    return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24;
   };
   return U{word(a), word(b), word(c), word(d)};
 }
