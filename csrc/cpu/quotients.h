@@ -16,12 +16,14 @@ enum class Division {
 constexpr int kGroupVectors = 4;
 using Group = F[kGroupVectors];
 
+// No named format has smaller blocks, and narrow vectors can then share their multipliers.
+constexpr int kLeastTameBlock = 16;
+
 // How a group's values are put in its vectors. A split pair of vectors has the even values and then the odd
 // ones, which is the quickest way in and out of bfloat16.
 template <DType kType, bool kDropsSigns, bool kSplits = false>
 struct GroupLayout {
   static constexpr DType kDtype = kType;
-  static constexpr int64_t kLeastBlock = kSplits && kLanes < 16 ? 2 * kLanes : kLanes;
 
   static QK_INLINE F vector(const uint8_t* group, int j) {
     if constexpr (kSplits) {
@@ -34,9 +36,12 @@ struct GroupLayout {
 
   // For vector j of the group at value `i`. Value c has entries[c >> shift].
   static QK_INLINE F entry(const float* entries, int shift, int64_t i, int j) {
-    const auto of = [&](int j) { return splat<F>(entries[(i + j * kLanes) >> shift]); };
-    if constexpr (!kSplits) return of(j);
-    return kLeastBlock > kLanes ? of(j & ~1) : lane_numbers() < kLanes / 2 ? of(j & ~1) : of(j | 1);
+    const auto of = [&](int j) {
+      return splat<F>(entries[(i + j * kLanes / kLeastTameBlock * kLeastTameBlock) >> shift]);
+    };
+    if constexpr (kSplits && kLanes == kLeastTameBlock)
+      return lane_numbers() < kLanes / 2 ? of(j & ~1) : of(j | 1);
+    return of(j);
   }
 };
 
@@ -72,7 +77,7 @@ struct Quotients {
     const int64_t whole = span.count / kValues * kValues;
     float reciprocals[kMostReciprocals];
     if (whole == 0 || x.dtype != Groups::kDtype || tame_limit == 0 || !span.is_regular() ||
-        !span.has_blocks_of(Groups::kLeastBlock) || span.blocks > kMostReciprocals ||
+        !span.has_blocks_of(kLeastTameBlock) || span.blocks > kMostReciprocals ||
         !find_reciprocals(reciprocals)) {
       return 0;
     }
@@ -108,7 +113,7 @@ struct Quotients {
   }
 
  private:
-  static constexpr int64_t kMostReciprocals = 512;
+  static constexpr int64_t kMostReciprocals = 256;
 
   // The correctly rounded quotient, by Brisebarre, Muller and Raina, "Accelerating correctly rounded
   // floating-point division when the divisor is known in advance" (2004).
