@@ -7,7 +7,7 @@ namespace qk::cpu {
 namespace {
 
 struct ChunkRows {
-  static constexpr int64_t kAhead = 512;  // Bytes to prefetch, in each row.
+  static constexpr int64_t kAhead = kLanes == 8 ? 256 : 512;  // Bytes to prefetch, in each row.
 
   int64_t k;
   const float* x;  // In the chunks' order.
@@ -37,7 +37,8 @@ QK_INLINE void add_products(const Chunk chunk, const ChunkRows rows, F (&sums)[k
   for (int64_t col = 0; col < rows.k; col += kCols, codes += kCols * Chunk::kBits / 8) {
     const float* entry = rows.multipliers + (col >> shift);
     const auto scales = [&](const float* entry, int part) {
-      if constexpr (Chunk::kPartsPerScale == Chunk::kParts) return permute(load<F>(entry), lane_blocks);
+      if constexpr (Chunk::kLeastBlock < Chunk::kPartsPerScale * kLanes)
+        return permute(load<F>(entry), lane_blocks);
       const int64_t ahead = part / Chunk::kPartsPerScale * Chunk::kPartsPerScale * kLanes;
       return splat<F>(entry[((col + ahead) >> shift) - (col >> shift)]);
     };

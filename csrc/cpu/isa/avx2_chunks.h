@@ -175,13 +175,16 @@ class BytePlanes {
     }
   }
 
-  // The entries for one nibble of each word. Calls for all eight share most of their work.
-  QK_INLINE F operator()(U words, int nibble) const {
-    // The order that interleaving the planes undoes.
-    const U order = splat<U>(0x0C080400u) + U{0, 1, 2, 3, 0, 1, 2, 3} * 0x01010101;
-    const U index = (shuffle_bytes(words, order) >> nibble % 2 * 4) & 0x0F0F0F0F;
+  // The entries for one nibble of each word, if the words' bytes are transposed within each half. Calls for
+  // all eight share most of their work.
+  QK_INLINE F of_transposed(U bytes, int nibble) const {
+    const U index = (bytes >> nibble % 2 * 4) & 0x0F0F0F0F;
     const __m256i first = interleaved(0, index, nibble >= 4), second = interleaved(2, index, nibble >= 4);
     return F(nibble % 4 < 2 ? _mm256_unpacklo_epi16(first, second) : _mm256_unpackhi_epi16(first, second));
+  }
+
+  QK_INLINE F operator()(U words, int nibble) const {
+    return of_transposed(shuffle_bytes(words, 0x0C080400 + U{0, 1, 2, 3, 0, 1, 2, 3} * 0x01010101), nibble);
   }
 
  private:
@@ -194,6 +197,19 @@ class BytePlanes {
   U planes_[4];
 };
 
+// Under one scale, the order of the columns is free, and nothing need be transposed.
+struct PlaneChunk {
+  static constexpr int kBits = 4, kParts = 8, kPartsPerScale = 8, kLeastBlock = 64;
+  static constexpr float factor() { return 1; }
+  static constexpr int column(int part, int lane) {
+    return lane / 4 * 32 + part / 2 * 8 + lane % 4 * 2 + part % 2;
+  }
+
+  BytePlanes planes;
+
+  QK_INLINE F operator()(const uint8_t* p, int part) const { return planes.of_transposed(load<U>(p), part); }
+};
+
 // ---- Choosing
 
 template <class Use>
@@ -203,7 +219,8 @@ QK_INLINE void with_chunk(const TableDecoder& decoder, const Span& span, Use use
     if (span.has_blocks_of(32)) return use(StagedChunk<NibbleHalves, 32>{*halves});
     if (span.block_cols == 16) return use(StagedChunk<NibbleHalves, 16, true>{*halves});
   }
-  use(NibbleChunk<BytePlanes>{BytePlanes(decoder.values)});
+  const BytePlanes planes(decoder.values);
+  span.has_blocks_of(64) ? use(PlaneChunk{planes}) : use(NibbleChunk<BytePlanes>{planes});
 }
 
 template <class Halves, class Use>
