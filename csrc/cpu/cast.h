@@ -178,7 +178,7 @@ class CastPlan {
 
   void store_all_scales() const {
     const int64_t blocks = caster_.blocks();
-    memset(maxima_[0], 0, workers_ * maxima_.bytes);
+    for (int64_t worker = 0; worker < workers_; ++worker) std::fill_n(maxima_[worker], blocks + kLanes, 0);
 
     for_each_tile([&](int64_t worker, int64_t band, int64_t first_row, int64_t end_row, const Span& span) {
       int32_t* maxima = maxima_[worker] + band * cast_.layout.col_blocks + span.first_block;

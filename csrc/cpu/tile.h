@@ -29,8 +29,9 @@ struct Tile {
   int64_t words;     // Whole pairs of vectors, if they are paired.
   uint32_t* sums;    // [kTileRows][kTileVectors].
   bool accumulate;
-  // Input moves on a step for each word, and output for every fourth until `output_lines` are done. Fetching
-  // in a burst outside the loop would stall on the same queue as the misses that it is meant to hide.
+  // Input moves on a step for each word, and output for each turn of the loop until `output_lines` are done.
+  // Fetching in a burst outside the loop would stall on the same queue as the misses that it is meant to
+  // hide.
   Lines input, output;
   int64_t output_lines;
 };
@@ -85,18 +86,18 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   };
   const auto skip = [&](int words) { low += 4 * words, high += 4 * words, x += words * kVectors * kLanes; };
   uintptr_t input = tile.input.next, output = tile.output.next;
-  const int64_t input_step = (kPaired ? 4 : 2) * tile.input.step, output_step = tile.output.step;
+  const int64_t input_step = (kPaired ? kLanes : 2) * tile.input.step, output_step = tile.output.step;
   const uintptr_t last_output = output + std::max<int64_t>(0, tile.output_lines - 1) * tile.output.step;
-  constexpr int kWords = kPaired ? 2 * kLanes : 4;
+  constexpr int kWords = kPaired ? 2 * kLanes : 4, kHalfSteps = kPaired ? kLanes / 2 : 2;
   for (const uint8_t* end = low + tile.words / kWords * (4 * kWords); low < end; skip(kWords)) {
     QK_UNROLL
-    for (int word = 0; word < (kPaired ? kLanes : 4); word += 4) {
-      prefetch(nullptr, input), step(word), step(word + 1);
-      prefetch(nullptr, input + input_step), step(word + 2), step(word + 3);
-      input += 2 * input_step;
-      prefetch(nullptr, output);
-      output = std::min<uintptr_t>(output + output_step, last_output);
+    for (int word = 0; word < 2 * kHalfSteps; ++word) {
+      if (word % kHalfSteps == 0) prefetch(nullptr, input + word / kHalfSteps * input_step);
+      step(word);
     }
+    input += 2 * input_step;
+    prefetch(nullptr, output);
+    output = std::min<uintptr_t>(output + output_step, last_output);
   }
   for (int64_t left = kPaired ? 0 : tile.words % 4; left > 0; --left, skip(1)) step(0);
   QK_UNROLL

@@ -91,9 +91,9 @@ class TiledProduct {
   // Measured on a 1.25 MB L2. Processors without AVX-512 often have 512 kB.
   static constexpr int64_t kResidentBytes = kLanes == 16 ? 448 << 10 : 256 << 10;
   static constexpr int64_t kMostRows = 512, kResidentCols = 128;
-  // Codes are read again for their excess, which is quickest while they are still in L1.
-  static constexpr int64_t kStreamedCols = kCodesAreWords ? 16 : 32;
-  static constexpr int64_t kDecodedWords = kLanes == 16 ? 512 : 256;
+  // Few enough for int8 rows to stay in L1 beside a panel, since they are read more than once.
+  static constexpr int64_t kStreamedCols = kExact ? 16 : 32;
+  static constexpr int64_t kDecodedWords = kLanes == 16 ? 512 : kPaired ? 192 : 256;
   static constexpr int64_t kPackedWords = 256;
   static constexpr int64_t kTilesPerLine = 16 / kTileRows;  // Of fp32 output.
 
@@ -135,7 +135,8 @@ class TiledProduct {
   }
 
   // Points the tile at words [word, word + tile.words) of `cols` weight rows. Rows past the end are zeros.
-  void stage(const Reader& w, int64_t worker, int64_t col, int64_t cols, int64_t word, Tile& tile) const {
+  __attribute__((noinline)) void stage(const Reader& w, int64_t worker, int64_t col, int64_t cols,
+                                       int64_t word, Tile& tile) const {
     const int64_t first = word * kDepth, count = std::min(tile.words * kDepth, p_.k - first);
     // A row's last word may run into the next row, against zeros in x, but not off the weight's end.
     if (kCodesAreWords && (p_.n - col - cols + 1) * p_.k >= words_ * kDepth) {
@@ -146,22 +147,23 @@ class TiledProduct {
     const Span span(p_.w.layout, first, count);
     const int64_t stride = staged_stride(), row_bytes = p_.w.layout.row_bytes;
     const int64_t ahead = streams_weight_ ? cols * row_bytes : packed_bytes(count, p_.w.layout.element.bits);
-    uint32_t* out = staged_[worker];
-    for (int64_t row = col; row < col + cols; ++row, out += stride) {
-      if (row >= p_.n) {
-        memset(out, 0, tile.words * 4);
+    const int64_t rows = std::min(cols, p_.n - col);
+    uint32_t *out = staged_[worker], *excess = excess_[kPaired ? worker : 0];
+    const uint8_t* codes = w.codes(col, first);
+    for (int64_t row = 0; row < rows; ++row, out += stride, codes += row_bytes) {
+      if constexpr (kExact) {
+        for (int64_t i = 0; i < count && !streams_weight_; i += 64) prefetch(codes, ahead + i);
+      }
+      if constexpr (kPaired) {
+        store(excess, read_paired_words(codes, count, out, word > 0 ? load<U>(excess) : U{}));
+        excess += kLanes;
       } else if constexpr (kExact) {
-        for (int64_t i = 0; i < count && !streams_weight_; i += 64) prefetch(w.codes(row, first), ahead + i);
-        if constexpr (kPaired) {
-          uint32_t* excess = excess_[worker] + (row - col) * kLanes;
-          store(excess, read_paired_words(w.codes(row, first), count, out, word > 0 ? load<U>(excess) : U{}));
-        } else {
-          read_int8_words(w.codes(row, first), count, 0, out);
-        }
+        read_int8_words(codes, count, 0, out);
       } else {
-        w.read(row, span, kFloatMax, multipliers_[worker], reinterpret_cast<float*>(out), ahead);
+        w.read(col + row, span, kFloatMax, multipliers_[worker], reinterpret_cast<float*>(out), ahead);
       }
     }
+    for (int64_t row = rows; row < cols; ++row, out += stride) memset(out, 0, tile.words * 4);
     tile.w = offset(staged_[worker], 0);
     tile.w_stride = 4 * stride;
   }

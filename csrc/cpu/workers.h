@@ -24,12 +24,15 @@ class Arena {
 
   template <class T>
   PerWorker<T> take(int64_t workers, int64_t count) {
-    const PerWorker<T> piece{base_ + used_, round_up(count * static_cast<int64_t>(sizeof(T)), 64)};
+    const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), 64);
+    // A core's prefetcher runs on past the end of a buffer, by many strides, and would keep taking another
+    // worker's lines.
+    const int64_t gap = workers > 1 ? std::clamp<int64_t>(bytes, 2 << 10, 16 << 10) : kLeastGap;
+    const PerWorker<T> piece{base_ + used_, bytes + gap};
     used_ += workers * piece.bytes;
 #ifdef __SANITIZE_ADDRESS__
-    // Otherwise overrunning a piece would land in the next, unseen.
-    if (base_ != 0) ASAN_POISON_MEMORY_REGION(reinterpret_cast<void*>(base_ + used_), 64);
-    used_ += 64;
+    for (int64_t i = 0; i < workers && base_ != 0; ++i)
+      ASAN_POISON_MEMORY_REGION(offset(piece[i], bytes), gap);
 #endif
     return piece;
   }
@@ -46,6 +49,12 @@ class Arena {
   int64_t used() const { return used_; }
 
  private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int64_t kLeastGap = 64;  // Otherwise overrunning a piece would land in the next, unseen.
+#else
+  static constexpr int64_t kLeastGap = 0;
+#endif
+
   uintptr_t base_;
   int64_t used_ = 0;
 };

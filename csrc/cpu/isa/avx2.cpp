@@ -117,7 +117,8 @@ constexpr bool kDotIsBiased = false;
 QK_INLINE U load_dot(const uint8_t* p) { return U(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
 QK_INLINE U dot(U sum, U a, U b) {
   sum += U(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("" : "+x"(sum));  // Or GCC regroups an unrolled loop's additions, and runs out of registers.
+  // Or GCC regroups an unrolled loop's additions and runs out of registers, or picks a slower order.
+  asm volatile("" : "+x"(sum));
   return sum;
 }
 
