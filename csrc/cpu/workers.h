@@ -24,15 +24,14 @@ class Arena {
 
   template <class T>
   PerWorker<T> take(int64_t workers, int64_t count) {
-    const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), 64);
-    // A core's prefetcher runs on past the end of a buffer, by many strides, and would keep taking another
-    // worker's lines.
-    const int64_t gap = workers > 1 ? std::clamp<int64_t>(bytes, 2 << 10, 16 << 10) : kLeastGap;
-    const PerWorker<T> piece{base_ + used_, bytes + gap};
+    const int64_t gap = workers > 1 ? kGap : 0, bytes = round_up(count * static_cast<int64_t>(sizeof(T)), 64);
+    const PerWorker<T> piece{base_ + used_ + gap, gap + bytes};
     used_ += workers * piece.bytes;
 #ifdef __SANITIZE_ADDRESS__
+    // Otherwise overrunning a piece would land in the next, unseen.
     for (int64_t i = 0; i < workers && base_ != 0; ++i)
-      ASAN_POISON_MEMORY_REGION(offset(piece[i], bytes), gap);
+      ASAN_POISON_MEMORY_REGION(offset(piece[i], bytes), 64);
+    used_ += 64;
 #endif
     return piece;
   }
@@ -49,11 +48,10 @@ class Arena {
   int64_t used() const { return used_; }
 
  private:
-#ifdef __SANITIZE_ADDRESS__
-  static constexpr int64_t kLeastGap = 64;  // Otherwise overrunning a piece would land in the next, unseen.
-#else
-  static constexpr int64_t kLeastGap = 0;
-#endif
+  // Never touched, before each worker's buffer. Another core's prefetcher runs on past the end of what it
+  // reads, and would keep taking this one's lines. With 4 kB, a small product on two cores of a Zen 3 took up
+  // to a third longer.
+  static constexpr int64_t kGap = 16 << 10;
 
   uintptr_t base_;
   int64_t used_ = 0;
