@@ -75,6 +75,25 @@ def test_ties_under_a_scale_found_from_the_values(element, device):
     assert_same_bits(qk.quantize(x.to(device), Format(element)), reference.quantize(x, Format(element)))
 
 
+@pytest.mark.parametrize("element", qk.formats.ELEMENTS)
+def test_values_that_round_to_a_tie_of_bfloat16(element, device):
+    # A code that is a power of two keeps its scale's mantissa, here on each tie and on either side of it.
+    ties = 0x3F808000 + (torch.arange(128, dtype=torch.int32) << 16)
+    scale = torch.cat([ties - 1, ties, ties + 1]).view(torch.float32)[:, None]
+    x = (torch.tensor([1.0, -1.0, 2.0, -4.0]).repeat(16) * scale).bfloat16()
+    actual = qk.fake_quantize(x.to(device), Format(element), scale=scale.to(device))
+    assert_same_bits(actual, reference.fake_quantize(x, Format(element), scale=scale))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("block", [4, 8, 16, 32, 64])
+def test_neighbouring_vectors_keep_their_own_scales(block, dtype, device):
+    x = CastCase("int8", (2, 256), dtype).inputs()["x"]
+    for format in (Format("int8", (1, block)), Format("e4m3", (1, block))):
+        assert_same_bits(qk.quantize(x.to(device), format), reference.quantize(x, format))
+        assert_same_bits(qk.fake_quantize(x.to(device), format), reference.fake_quantize(x, format))
+
+
 @pytest.mark.slow
 def test_every_fp32_input_near_the_range_of_nf4(device):
     # Codes rise with the input, so if each step is in its place then all between are right.

@@ -40,13 +40,13 @@ def test_one_hot_rows_select_weights(w, m, device):
     check_product(out, x, weight, tensor_cores=device == "cuda")
 
 
-@pytest.mark.parametrize("block", [4, 8, 16, 24, 48, 96, 256])
+@pytest.mark.parametrize("block", [4, 8, 16, 24, 32, 48, 64, 96, 192, 256])
 @pytest.mark.parametrize("element", qk.formats.ELEMENTS)
 def test_few_rows_with_any_block_size(element, block, device):
     # Kernels differ in how many columns they take to share a scale.
     inputs = ProductCase("float", "float", (3, 37, 600)).inputs()
     weight = reference.quantize(inputs["w"], qk.Format(element, (1, block)))
-    for x in (inputs["x"][:1], inputs["x"]):
+    for x in (inputs["x"][:1], inputs["x"][:2], inputs["x"]):
         check_product(qk.linear(x.to(device), weight.to(device)), x, weight, tensor_cores=device == "cuda")
 
 
@@ -90,6 +90,17 @@ def test_a_nan_weight_row_spoils_no_other(w, device):
     out = qk.linear(inputs["x"].to(device), weight.to(device))
     assert out[:, ::2].isfinite().all() and out[:, 1::2].isnan().all()
     check_product(out, inputs["x"], weight, tensor_cores=device == "cuda")
+
+
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+@pytest.mark.parametrize("m", [1, 2, 4])
+def test_a_nan_code_changes_no_bit_of_other_outputs(m, code, device):
+    inputs = ProductCase("float", "fp8", (m, 203, 203)).inputs(device)
+    expected = qk.linear(**inputs)
+    for row in range(0, 203, 3):
+        inputs["w"].data.view(torch.uint8)[row, 202 - row % 128] = code  # Past what the row before may read.
+    expected[:, ::3] = math.nan
+    assert_same_bits(qk.linear(**inputs), expected)
 
 
 @pytest.mark.parametrize("shape", [(40,), (2, 3, 40), (2, 0, 40)])

@@ -24,11 +24,11 @@ struct IntegerEncoder {
 
   // Anything too large saturates in the narrowing, and is clamped as a byte.
   QK_INLINE U encode(const Group& group) const {
-    using Signed = int8_t __attribute__((vector_size(sizeof(U))));
-    const Signed codes = Signed(bytes_of(group, [&](F v) {
+    const SignedBytes codes = SignedBytes(bytes_of(group, [&](F v) {
       return bits_of(max_of(v, splat<F>(-element.max - 1)) + kIntegerAnchor) - bits_of(kIntegerAnchor);
     }));
-    return U(Bytes(min_of(codes, splat<Signed>(int8_t(element.max)))) & uint8_t((1 << element.bits) - 1));
+    return U(Bytes(min_of(codes, splat<SignedBytes>(int8_t(element.max)))) &
+             uint8_t((1 << element.bits) - 1));
   }
 };
 
@@ -140,7 +140,7 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
 // A byte for each of a group's values, with its sign.
 template <DType kDtype>
 QK_INLINE U sign_bytes(const uint8_t* group) {
-  if constexpr (size_of(kDtype) == 2) return upper_bytes(group);
+  if constexpr (size_of(kDtype) == 2) return saturated_bytes(load<H>(group), load<H>(group + sizeof(H)));
   const auto bits = [&](int j) { return load<I>(group + j * sizeof(I)); };
   return saturated_bytes(bits(0), bits(1), bits(2), bits(3));
 }

@@ -17,6 +17,7 @@ using U = uint32_t __attribute__((vector_size(4 * kLanes)));  // For logical shi
 using H = int16_t __attribute__((vector_size(4 * kLanes)));   // Two to a lane.
 using UH = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+using SignedBytes = int8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class V>
 QK_INLINE V load(const void* from) {
@@ -109,20 +110,6 @@ constexpr int every_other(int lane) {
 template <int kFirst, class V>
 QK_INLINE V alternate_lanes(V a, V b) {
   return shuffle<every_other<kFirst>>(a, b, std::make_index_sequence<kLanes>{});
-}
-
-template <size_t... byte>
-QK_INLINE U upper_bytes(Bytes a, Bytes b, std::index_sequence<byte...>) {
-#ifdef __clang__
-  return U(__builtin_shufflevector(a, b, every_other<1>(byte)...));
-#else
-  return U(__builtin_shuffle(a, b, Bytes{every_other<1>(byte)...}));
-#endif
-}
-
-// The upper byte of each value in two vectors of 16-bit ones.
-QK_INLINE U upper_bytes(const uint8_t* p) {
-  return upper_bytes(load<Bytes>(p), load<Bytes>(p + sizeof(Bytes)), std::make_index_sequence<4 * kLanes>{});
 }
 
 // Reductions and transpositions alternate lanes, in steps that bring together 2, 4, ... vectors. AVX2 is slow

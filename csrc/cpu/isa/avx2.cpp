@@ -90,6 +90,9 @@ QK_INLINE U narrow_to_halves(F a, F b) {
   return U(_mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT),
                             _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)));
 }
+QK_INLINE U saturated_bytes(H a, H b) {
+  return U(_mm256_permute4x64_epi64(_mm256_packs_epi16(__m256i(a), __m256i(b)), 0xD8));
+}
 QK_INLINE U saturated_bytes(I a, I b, I c, I d) {
   const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
                                            _mm256_packs_epi32(__m256i(c), __m256i(d)));

@@ -16,7 +16,7 @@ QK_INLINE U shuffle_bytes(U table, U index) { return U(_mm256_shuffle_epi8(__m25
 // ---- Codes that fit fp16
 //
 // `stage(codes, halves, top)` writes a chunk as halves, in which a part is the eight at `place(part)`. It
-// leaves a byte of 0xFF in `top` for a NaN that it wrote as a number.
+// leaves a byte of 0xFF in `top` for an e4m3 NaN, which it wrote as a number.
 
 template <class Decoder>
 struct Fp8Halves : Fp8Chunk<Decoder> {
@@ -38,6 +38,10 @@ struct Fp8Halves : Fp8Chunk<Decoder> {
     }
   }
 };
+
+bool has_e4m3_nan(const uint8_t* codes, int64_t count) {
+  return std::any_of(codes, codes + count, [](uint8_t code) { return (code & 0x7F) == kE4m3.nan_code; });
+}
 
 struct Fp6Halves : Fp6Chunk {
   static constexpr int place(int part) { return part; }
@@ -156,10 +160,14 @@ QK_INLINE void add_products(const StagedChunk<Halves, kBlock, kPairs> chunk, con
     }
     if (col + kLead < k) stage(col + kLead);
   }
-  // This spoils all the rows, and the plain way then finds which held the NaN.
   if (_mm256_movemask_epi8(__m256i(top == 0xFF)) == 0) return;
+  // Only the rows that hold a NaN may take the plain way: which rows go together depends on the threads.
   QK_UNROLL
-  for (int i = 0; i < kM * kR; ++i) sums[i / kR][i % kR] = nan_of<F>();
+  for (int r = 0; r < kR; ++r) {
+    if (!has_e4m3_nan(codes[r], k)) continue;
+    QK_UNROLL
+    for (int i = 0; i < kM; ++i) sums[i][r] = nan_of<F>();
+  }
 }
 
 // ---- Any other table

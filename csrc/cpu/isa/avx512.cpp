@@ -82,6 +82,10 @@ QK_INLINE U narrow_to_halves(F a, F b) {
   const __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
   return U(_mm512_inserti64x4(low, _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1));
 }
+QK_INLINE U saturated_bytes(H a, H b) {
+  return U(permute(F(_mm512_packs_epi16(__m512i(a), __m512i(b))),
+                   I{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15}));
+}
 QK_INLINE U saturated_bytes(I a, I b, I c, I d) {
   const __m512i bytes = _mm512_packs_epi16(_mm512_packs_epi32(__m512i(a), __m512i(b)),
                                            _mm512_packs_epi32(__m512i(c), __m512i(d)));

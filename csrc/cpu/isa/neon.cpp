@@ -61,11 +61,12 @@ QK_INLINE void store_half(uint8_t* p, F v) { store(p, vreinterpret_u16_f16(vcvt_
 QK_INLINE U narrow_to_halves(F a, F b) {
   return U(vcvt_high_f16_f32(vcvt_f16_f32(float32x4_t(a)), float32x4_t(b)));
 }
+QK_INLINE U saturated_bytes(H a, H b) { return U(vqmovn_high_s16(vqmovn_s16(int16x8_t(a)), int16x8_t(b))); }
 QK_INLINE U saturated_bytes(I a, I b, I c, I d) {
   const auto join = [](I low, I high) {
-    return vqmovn_high_s32(vqmovn_s32(int32x4_t(low)), int32x4_t(high));
+    return H(vqmovn_high_s32(vqmovn_s32(int32x4_t(low)), int32x4_t(high)));
   };
-  return U(vqmovn_high_s16(vqmovn_s16(join(a, b)), join(c, d)));
+  return saturated_bytes(join(a, b), join(c, d));
 }
 
 QK_INLINE F load_e5m2(const uint8_t* p) { return from_half(vget_low_u16(vshll_n_u8(load_4_bytes(p), 8))); }

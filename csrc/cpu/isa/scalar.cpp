@@ -58,11 +58,17 @@ QK_INLINE F load_half(const uint8_t* p) { return decode_half<F>(load_u16(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) { return load_half(offset(&v, upper ? 2 * kLanes : 0)); }
 QK_INLINE void store_half(uint8_t* p, F v) { store_u16(p, encode_half(v)); }
 
-// Several vectors narrowed into one. Bytes are signed.
+// Several vectors narrowed into one. Bytes saturate at -128 and 127.
 QK_INLINE U narrow_to_halves(F a, F b) {
   U joined;
   store_half(offset(&joined, 0), a), store_half(offset(&joined, 2 * kLanes), b);
   return joined;
+}
+QK_INLINE U saturated_bytes(H a, H b) {
+  const H clamped[2] = {clamp(a, int16_t{-128}, int16_t{127}), clamp(b, int16_t{-128}, int16_t{127})};
+  SignedBytes bytes;
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = int8_t(clamped[i / (2 * kLanes)][i % (2 * kLanes)]);
+  return U(bytes);
 }
 QK_INLINE U saturated_bytes(I a, I b, I c, I d) {
   const auto word = [](I v) {
