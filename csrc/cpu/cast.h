@@ -11,10 +11,11 @@ namespace qk::cpu {
 namespace {
 
 struct Tiling {
-  static constexpr int64_t kBytes = 8192;
+  static constexpr int64_t kTileBytes = 8192;
+  static_assert(kTileBytes / 2 / kLeastTameBlock <= Quotients::kMostReciprocals);
   // Several rows of this many bytes still stream well, and 128 of them fit in L2.
-  static constexpr int64_t kShortestSpan = 2048;
-  // Whole blocks up to this size stay in L2 between the two looks at them.
+  static constexpr int64_t kLeastSpanBytes = 2048;
+  // Whole blocks of up to this many values stay in L2 between the two looks at them.
   static constexpr int64_t kLargestTile = 1 << 17;
 
   bool holds_blocks;
@@ -33,10 +34,10 @@ struct Tiling {
       rows = layout.block_rows;
       // Maxima and scales are found kLanes blocks at a time.
       const int64_t wanted = std::max(
-          {kBytes / size / rows, kShortestSpan / size, rows == 1 && unit <= 256 ? kLanes * unit : 0});
+          {kTileBytes / size / rows, kLeastSpanBytes / size, rows == 1 && unit <= 256 ? kLanes * unit : 0});
       cols = std::max<int64_t>(1, wanted / unit) * unit;
     } else {
-      cols = kBytes / size;
+      cols = kTileBytes / size;
       rows = std::min(layout.block_rows,
                       layout.block_cols < kLanes ? 64 : ceil_div(cols, std::max<int64_t>(1, layout.cols)));
     }

@@ -51,7 +51,7 @@ QK_INLINE void add_products(const Chunk chunk, const ChunkRows rows, F (&sums)[k
       for (int r = 0; r < kR; ++r, advance(w, rows.step), advance(entry, rows.stride)) {
         if (r == rows.count) break;
         prefetch_near(w, rows.kAhead);
-        const float* x_again = opaque(rows.x + col);
+        const float* x_again = kKeepsX ? nullptr : opaque(rows.x + col);
         QK_UNROLL
         for (int first = 0; first < Chunk::kParts; first += Chunk::kPartsPerScale) {
           F chains[kChains];

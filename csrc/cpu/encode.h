@@ -6,14 +6,14 @@
 namespace qk::cpu {
 namespace {
 
-// An encoder takes values that are already divided by their scale, and gives a vector of codes or values, or
-// a group's codes as bytes. One that has a sign bit takes its groups as magnitudes, and leaves the signs to
-// be copied in bulk.
 template <class Encode>
 QK_INLINE U bytes_of(const Group& v, Encode encode) {
   return saturated_bytes(encode(v[0]), encode(v[1]), encode(v[2]), encode(v[3]));
 }
 
+// An encoder takes values that are already divided by their scale: a vector, or a group, whose codes it gives
+// as bytes and whose values it rounds in place. One that has a sign bit takes its groups as magnitudes, and
+// leaves the signs to be copied in bulk.
 struct IntegerEncoder {
   static constexpr bool kHasSignBit = false;
 
@@ -22,13 +22,18 @@ struct IntegerEncoder {
   QK_INLINE I encode(F v) const { return encode_integer(v, element); }
   QK_INLINE F round(F v) const { return round_integer(v, element); }
 
+  QK_INLINE void round(Group& group) const {
+    QK_UNROLL
+    for (F& v : group) v = round(v);
+  }
+
   // Anything too large saturates in the narrowing, and is clamped as a byte.
   QK_INLINE U encode(const Group& group) const {
     const SignedBytes codes = SignedBytes(bytes_of(group, [&](F v) {
       return bits_of(max_of(v, splat<F>(-element.max - 1)) + kIntegerAnchor) - bits_of(kIntegerAnchor);
     }));
-    return U(Bytes(min_of(codes, splat<SignedBytes>(int8_t(element.max)))) &
-             uint8_t((1 << element.bits) - 1));
+    const int8_t largest = int8_t(element.max);
+    return U(min_of(codes, splat<SignedBytes>(largest))) & ((1u << element.bits) - 1) * 0x01010101;
   }
 };
 
@@ -42,7 +47,11 @@ struct FloatEncoder {
 
   QK_INLINE I encode(F v) const { return encode_float(v, element, shift); }
   QK_INLINE F round(F v) const { return round_float(v, element); }
-  QK_INLINE F round_magnitude(F v) const { return qk::round_magnitude<F>(I(v), element); }
+
+  QK_INLINE void round(Group& magnitudes) const {
+    QK_UNROLL
+    for (F& v : magnitudes) v = round_magnitude<F>(I(v), element);
+  }
 
   // The top bit of each byte of `signs` counts.
   QK_INLINE U encode(const Group& magnitudes, U signs) const {
@@ -61,20 +70,39 @@ struct Nf4Encoder {
   QK_INLINE explicit Nf4Encoder(const Codebook& book)
       : values(load<Table>(book.value)), upper(load<Table>(book.upper)) {}
 
-  QK_INLINE I encode(F v) const { return index(v) & 15; }
-  QK_INLINE U encode(const Group& group) const {
-    return bytes_of(group, [&](F v) { return encode(v); });
+  QK_INLINE I encode(F v) const { return index(v, guess(v)) & 15; }
+  QK_INLINE F round(F v) const { return lookup(values, index(v, guess(v))); }
+
+  QK_INLINE void round(Group& group) const {
+    I indices[kGroupVectors];
+    find(group, indices);
+    QK_UNROLL
+    for (int j = 0; j < kGroupVectors; ++j) group[j] = lookup(values, indices[j]);
   }
 
-  // In the low four bits.
-  QK_INLINE I index(F v) const {
+  QK_INLINE U encode(const Group& group) const {
+    I i[kGroupVectors];
+    find(group, i);
+    return saturated_bytes(i[0] & 15, i[1] & 15, i[2] & 15, i[3] & 15);
+  }
+
+ private:
+  // These give an index in the low four bits.
+  QK_INLINE I guess(F v) const {
     const F t = min_of(max_of(v, splat<F>(-0.85f)), splat<F>(0.862f));  // Just past the outer bounds.
     const F slope = multiply_add(multiply_add(t, splat<F>(-4.83f), splat<F>(-0.65f)), t, splat<F>(11.73f));
-    const I guess = bits_of(multiply_add(slope, t, splat<F>(kIntegerAnchor + 7)));
-    return v > lookup(upper, guess) ? guess + 1 : guess;
+    return bits_of(multiply_add(slope, t, splat<F>(kIntegerAnchor + 7)));
   }
 
-  QK_INLINE F round(F v) const { return lookup(values, index(v)); }
+  QK_INLINE I index(F v, I guess) const { return v > lookup(upper, guess) ? guess + 1 : guess; }
+
+  // A step for every vector before the next step, since each waits long for the last.
+  QK_INLINE void find(const Group& group, I (&indices)[kGroupVectors]) const {
+    QK_UNROLL
+    for (int j = 0; j < kGroupVectors; ++j) indices[j] = guess(group[j]);
+    QK_UNROLL
+    for (int j = 0; j < kGroupVectors; ++j) indices[j] = index(group[j], indices[j]);
+  }
 };
 
 template <class Use>
@@ -103,13 +131,10 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
   using Groups = GroupLayout<kDtype, Encoder::kHasSignBit, kDtype == DType::bfloat16>;
   const int64_t done = quotients.for_each_tame_group<Groups>(
       [&](int64_t i, Group& v, const Group& multipliers, bool is_uncorrected) {
+        encoder.round(v);
         QK_UNROLL
         for (int j = 0; j < kGroupVectors; ++j) {
-          if constexpr (Encoder::kHasSignBit) {
-            v[j] = encoder.round_magnitude(v[j]) * multipliers[j];
-          } else {
-            v[j] = encoder.round(v[j]) * multipliers[j];
-          }
+          v[j] *= multipliers[j];
           // Values are never approximate. So an uncorrected scale is a power of two, and its product with a
           // code is a bfloat already.
           if (kDtype == DType::bfloat16 && !is_uncorrected) v[j] = rounded_to_bfloat(v[j]);
@@ -118,6 +143,7 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
         for (int j = 0; j < kGroupVectors; j += 4 / kSize) {
           U bytes = U(v[j]);
           if constexpr (kDtype == DType::float16) bytes = narrow_to_halves(v[j], v[j + 1]);
+          // The lower 16 bits of each are zeros by now.
           if constexpr (kDtype == DType::bfloat16) bytes = U(v[j]) >> 16 | U(v[j + 1]);
           if constexpr (Encoder::kHasSignBit)
             bytes |= load<U>(offset(quotients.x.data, (i + j * kLanes) * kSize)) &

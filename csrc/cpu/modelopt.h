@@ -127,7 +127,7 @@ QK_INLINE I group_maxima(const float* x, int block) {
   if (kLanes > kSmallestBlock && block < kLanes) {
     QK_UNROLL
     for (int j = 0; j < kSmallestBlock; ++j) sizes[j] = modelopt::counted_magnitude(load<F>(x + j * kLanes));
-    return reduce_each<Max, kSmallestBlock>(sizes);
+    return reduce_halves<Max>(sizes);
   }
   for (int i = 0; i < block; i += kLanes) {
     QK_UNROLL

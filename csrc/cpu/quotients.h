@@ -56,6 +56,7 @@ struct Quotients {
   // Multipliers between this and its reciprocal leave no remainder subnormal where its quotient is near a
   // tie.
   static constexpr float kLargest = 0x1p60f;
+  static constexpr int64_t kMostReciprocals = 256;
 
   Dense x;  // In whole vectors.
   Span span;
@@ -113,8 +114,6 @@ struct Quotients {
   }
 
  private:
-  static constexpr int64_t kMostReciprocals = 256;
-
   // The correctly rounded quotient, by Brisebarre, Muller and Raina, "Accelerating correctly rounded
   // floating-point division when the divisor is known in advance" (2004).
   static QK_INLINE F corrected_product(F value, F multiplier, F reciprocal) {

@@ -152,7 +152,7 @@ class RowEvaluator {
     for (int64_t round = 0; i >= 8 * kLanes; ++round) {
       // A few lines from each quarter of the next row set the hardware's prefetcher going. More would hold up
       // this loop's own misses. A Zen 3 is quicker with none.
-      if (kLanes == 16) prefetch(next, round % 4 * (bytes / 4) + round / 4 * 64);
+      if (kLanes != 8) prefetch(next, round % 4 * (bytes / 4) + round / 4 * 64);
       QK_UNROLL
       for (int j = 0; j < 8; ++j) write(i -= kLanes, kLanes);
     }

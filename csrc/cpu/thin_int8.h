@@ -40,7 +40,7 @@ class ThinInt8Product {
   template <int kM>
   __attribute__((noinline)) void multiply(const uint32_t* x_rows, const StreamRows& rows,
                                           U (*lanes)[kLanes]) const {
-    constexpr int kR = kStreamsAtOnce<kM>;
+    constexpr int kR = std::min(kLanes, kRegisters / 2 / kM);  // Their sums fill half the registers.
     const int64_t k = p_.k, words = words_;
     for (int first = 0; first < kLanes; first += kR) {
       const uint8_t* w[kR];

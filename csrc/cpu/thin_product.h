@@ -35,10 +35,6 @@ QK_INLINE void for_each_row_group(int64_t m, Use use) {
   if (m - row == 1) use(row, std::integral_constant<int, 1>{});
 }
 
-// So that their sums with kM rows of x fill half the registers.
-template <int kM>
-constexpr int kStreamsAtOnce = std::min(kLanes, kRegisters / 2 / kM);
-
 template <class V, int kM, int kR>
 QK_INLINE void keep_sums(const V (&sums)[kM][kR], int first_stream, V (*lanes)[kLanes]) {
   QK_UNROLL

@@ -48,7 +48,7 @@ class TiledProduct {
     if constexpr (kExact && kDotIsBiased) excess_ = arena.take<uint32_t>(m_parts_, groups * kGroup);
     if constexpr (kPaired) {
       x_excess_ = arena.take<uint32_t>(slab);
-      excess_ = arena.take<uint32_t>(workers_, block_cols_ * kLanes);
+      pair_sums_ = arena.take<U>(workers_, block_cols_);
     }
     if constexpr (!kExact) {
       const int64_t capacity =
@@ -148,15 +148,16 @@ class TiledProduct {
     const int64_t stride = staged_stride(), row_bytes = p_.w.layout.row_bytes;
     const int64_t ahead = streams_weight_ ? cols * row_bytes : packed_bytes(count, p_.w.layout.element.bits);
     const int64_t rows = std::min(cols, p_.n - col);
-    uint32_t *out = staged_[worker], *excess = excess_[kPaired ? worker : 0];
+    uint32_t* out = staged_[worker];
+    U* const pair_sums = pair_sums_[worker];
+    if (kPaired && word == 0) std::fill_n(pair_sums, cols, U{});
     const uint8_t* codes = w.codes(col, first);
     for (int64_t row = 0; row < rows; ++row, out += stride, codes += row_bytes) {
       if constexpr (kExact) {
         for (int64_t i = 0; i < count && !streams_weight_; i += 64) prefetch(codes, ahead + i);
       }
       if constexpr (kPaired) {
-        store(excess, read_paired_words(codes, count, out, word > 0 ? load<U>(excess) : U{}));
-        excess += kLanes;
+        pair_sums[row] = read_paired_words(codes, count, out, pair_sums[row]);
       } else if constexpr (kExact) {
         read_int8_words(codes, count, 0, out);
       } else {
@@ -183,7 +184,8 @@ class TiledProduct {
       if (words_ > 0) stage(w, worker, col, cols, word, tile);
       const uint8_t* const block = tile.w;
       const bool is_last = word + tile.words == words_;
-      // Each tile prefetches its share of whatever streams: the next weight rows, or the next panel.
+      // Each tile prefetches its share of whatever streams: the next weight rows, or the next panel. Those
+      // rows are fetched end to end, so a round of words goes on from where the last one stopped.
       tile.input = {address(w.codes(col, 0)) + cols * (p_.k + word * kDepth),
                     kExact ? ceil_div(kDepth * kTileRows, ceil_div(vectors, kVectors)) : 0};
       for (int64_t vector = 0; vector < vectors; vector += kVectors) {
@@ -245,7 +247,7 @@ class TiledProduct {
       U excess{};
       if constexpr (kExact && kDotIsBiased)
         excess = weight_excess(in_slab / block_rows_, col + j, row == in_slab && in_slab % block_rows_ == 0);
-      if (kPaired && words_ > 0) excess = reduce_each<Sum>(reinterpret_cast<const U*>(excess_[worker]) + j);
+      if (kPaired && words_ > 0) excess = reduce_each<Sum>(pair_sums_[worker] + j);
       for (int64_t i = 0; i < rows; i += kLanes) {
         const U x_excess = kPaired ? load<U>(x_excess_ + in_slab + i) : U{};
         U square[kLanes];
@@ -267,6 +269,7 @@ class TiledProduct {
   uint32_t *x_, *x_excess_ = nullptr;
   float* x_multipliers_;
   PerWorker<uint32_t> staged_, sums_, excess_;
+  PerWorker<U> pair_sums_;  // For each weight row of a block, from read_paired_words.
   PerWorker<float> multipliers_;
 };
 

@@ -29,8 +29,10 @@ class Arena {
     used_ += workers * piece.bytes;
 #ifdef __SANITIZE_ADDRESS__
     // Otherwise overrunning a piece would land in the next, unseen.
-    for (int64_t i = 0; i < workers && base_ != 0; ++i)
+    for (int64_t i = 0; i < workers && base_ != 0; ++i) {
+      ASAN_POISON_MEMORY_REGION(offset(piece[i], -gap), gap);
       ASAN_POISON_MEMORY_REGION(offset(piece[i], bytes), 64);
+    }
     used_ += 64;
 #endif
     return piece;
@@ -49,8 +51,7 @@ class Arena {
 
  private:
   // Never touched, before each worker's buffer. Another core's prefetcher runs on past the end of what it
-  // reads, and would keep taking this one's lines. With 4 kB, a small product on two cores of a Zen 3 took up
-  // to a third longer.
+  // reads, and would keep taking this one's lines. A Zen 3 needs more than a page.
   static constexpr int64_t kGap = 16 << 10;
 
   uintptr_t base_;

@@ -2,7 +2,7 @@
 //
 // Most are staged: their codes become fp16 in a small ring, well before they are needed. From memory,
 // vcvtph2ps is one operation and a Zen 3 does two a cycle. From a register it is two operations, and a third
-// for the upper half.
+// for the upper 128 bits.
 #pragma once
 
 #include "cpu/chunk_loop.h"
@@ -10,13 +10,13 @@
 namespace qk::cpu {
 namespace {
 
-// Within each half. An index of 128 or more gives zero.
+// Within each 128 bits. An index of 128 or more gives zero.
 QK_INLINE U shuffle_bytes(U table, U index) { return U(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
 
 // ---- Codes that fit fp16
 //
-// `stage(codes, halves, top)` writes a chunk as halves, in which a part is the eight at `place(part)`. It
-// leaves a byte of 0xFF in `top` for an e4m3 NaN, which it wrote as a number.
+// `stage(codes, halves, top)` writes a chunk as fp16 values, in which a part is the eight at `place(part)`.
+// It leaves a byte of 0xFF in `top` for an e4m3 NaN, which it wrote as a number.
 
 template <class Decoder>
 struct Fp8Halves : Fp8Chunk<Decoder> {
@@ -183,8 +183,8 @@ class BytePlanes {
     }
   }
 
-  // The entries for one nibble of each word, if the words' bytes are transposed within each half. Calls for
-  // all eight share most of their work.
+  // The entries for one nibble of each word, if the words' bytes are transposed within each 128 bits. Calls
+  // for all eight share most of their work.
   QK_INLINE F of_transposed(U bytes, int nibble) const {
     const U index = (bytes >> nibble % 2 * 4) & 0x0F0F0F0F;
     const __m256i first = interleaved(0, index, nibble >= 4), second = interleaved(2, index, nibble >= 4);
