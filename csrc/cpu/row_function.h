@@ -75,24 +75,28 @@ class RowEvaluator {
     float mean, mean_square;
   };
 
-  // Of a row's differences from `pivot`. Four sums of each hide the latency of an add.
+  // Of a row's differences from `pivot`. Several sums of each hide the latency of an add.
   template <DType kDtype>
   QK_INLINE Moments moments(const uint8_t* x, float pivot) const {
     constexpr int64_t kSize = size_of(kDtype);
     const int64_t cols = cols_;
-    F sums[4] = {}, squares[4] = {};
+    constexpr int kSums = kLanes == 8 ? 6 : 4;
+    F sums[kSums] = {}, squares[kSums] = {};
     const auto add = [&](int j, F difference) {
       sums[j] += difference;
       squares[j] = multiply_add(difference, difference, squares[j]);
     };
     int64_t i = 0;
-    for (; i + 4 * kLanes <= cols; i += 4 * kLanes) {
+    for (; i + kSums * kLanes <= cols; i += kSums * kLanes) {
       QK_UNROLL
-      for (int j = 0; j < 4; ++j) add(j, load_values(x + (i + j * kLanes) * kSize, kDtype) - pivot);
+      for (int j = 0; j < kSums; ++j) add(j, load_values(x + (i + j * kLanes) * kSize, kDtype) - pivot);
     }
     for (; i < cols; i += kLanes) add(0, first_lanes(read_vector({x, kDtype}, i, cols) - pivot, cols - i));
     const auto mean = [cols](const F* parts) {
-      return reduce<Sum>((parts[0] + parts[1]) + (parts[2] + parts[3])) / static_cast<float>(cols);
+      F sum = parts[0] + parts[1];
+      QK_UNROLL
+      for (int j = 2; j < kSums; j += 2) sum += parts[j] + parts[j + 1];
+      return reduce<Sum>(sum) / static_cast<float>(cols);
     };
     return {mean(sums), mean(squares)};
   }
