@@ -86,12 +86,15 @@ def test_values_that_round_to_a_tie_of_bfloat16(element, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("block", [4, 8, 16, 32, 64])
+@pytest.mark.parametrize("block", [4, 8, 16, 24, 32, 48, 64, 576, 768, 1536])
 def test_neighbouring_vectors_keep_their_own_scales(block, dtype, device):
-    x = CastCase("int8", (2, 256), dtype).inputs()["x"]
+    x = CastCase("int8", (2, 4608), dtype).inputs()["x"]
     for format in (Format("int8", (1, block)), Format("e4m3", (1, block))):
-        assert_same_bits(qk.quantize(x.to(device), format), reference.quantize(x, format))
-        assert_same_bits(qk.fake_quantize(x.to(device), format), reference.fake_quantize(x, format))
+        # Given scales cut a row into spans that start inside a block.
+        for scale in (None, reference.quantize(x, format).scale):
+            for function in ("quantize", "fake_quantize"):
+                actual = getattr(qk, function)(x.to(device), format, scale=place(scale, device))
+                assert_same_bits(actual, getattr(reference, function)(x, format, scale=scale))
 
 
 @pytest.mark.slow

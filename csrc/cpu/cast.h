@@ -12,7 +12,7 @@ namespace {
 
 struct Tiling {
   static constexpr int64_t kTileBytes = 8192;
-  static_assert(kTileBytes / 2 / kLeastTameBlock <= Quotients::kMostReciprocals);
+  static_assert(kTileBytes / 2 / kLanes <= Quotients::kMostReciprocals);
   // Several rows of this many bytes still stream well, and 128 of them fit in L2.
   static constexpr int64_t kLeastSpanBytes = 2048;
   // Whole blocks of up to this many values stay in L2 between the two looks at them.

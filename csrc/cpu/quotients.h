@@ -56,7 +56,7 @@ struct Quotients {
   // Multipliers between this and its reciprocal leave no remainder subnormal where its quotient is near a
   // tie.
   static constexpr float kLargest = 0x1p60f;
-  static constexpr int64_t kMostReciprocals = 256;
+  static constexpr int64_t kMostReciprocals = 4096 / kLanes;
 
   Dense x;  // In whole vectors.
   Span span;
@@ -77,9 +77,8 @@ struct Quotients {
     constexpr int64_t kValues = kGroupVectors * kLanes, kSize = size_of(Groups::kDtype);
     const int64_t whole = span.count / kValues * kValues;
     float reciprocals[kMostReciprocals];
-    if (whole == 0 || x.dtype != Groups::kDtype || tame_limit == 0 || !span.is_regular() ||
-        !span.has_blocks_of(kLeastTameBlock) || span.blocks > kMostReciprocals ||
-        !find_reciprocals(reciprocals)) {
+    if (whole == 0 || x.dtype != Groups::kDtype || tame_limit == 0 || !span.has_blocks_of(kLeastTameBlock) ||
+        span.entries() > kMostReciprocals || !find_reciprocals(reciprocals)) {
       return 0;
     }
     const auto run = [&](auto needs_correction) {
@@ -126,9 +125,9 @@ struct Quotients {
   QK_INLINE bool find_reciprocals(float* reciprocals) const {
     const float limit = std::min(kLargest, tame_limit);
     I extreme{};
-    for (int64_t b = 0; b < span.blocks; b += kLanes) {
+    for (int64_t b = 0, entries = span.entries(); b < entries; b += kLanes) {
       const F multiplier =
-          lane_numbers() < static_cast<int32_t>(span.blocks - b) ? load<F>(multipliers + b) : splat<F>(1.0f);
+          lane_numbers() < static_cast<int32_t>(entries - b) ? load<F>(multipliers + b) : splat<F>(1.0f);
       extreme |= ~((multiplier > 1 / kLargest) & (multiplier < limit));
       store(reciprocals + b, 1.0f / multiplier);
     }

@@ -39,6 +39,9 @@ struct Span {
     return blocks == 1 ? 63 : __builtin_ctzll(is_regular() ? block_cols : kLanes);
   }
 
+  // How many of those entries there are.
+  QK_INLINE int64_t entries() const { return is_regular() ? blocks : ceil_div(count, kLanes); }
+
   // Where block `b` of the span starts within it.
   QK_INLINE int64_t start(int64_t b) const {
     return b == 0 ? 0 : std::min(count, head + (b - 1) * block_cols);

@@ -112,7 +112,7 @@ class ThinFloatProduct {
     const Span span = span_;
     const void* scales = p_.w.scale;
     const int64_t total = layout.row_blocks * layout.col_blocks, stride = multiplier_stride_;
-    const int64_t entries = span.is_regular() ? span.blocks : ceil_div(span.count, kLanes);
+    const int64_t entries = span.entries();
     const auto read = [&](int64_t size, auto convert) {
       for (int r = 0; r < kLanes; ++r, out += stride) {
         const int64_t first = (layout.block_rows == 1 ? rows[r] : rows[r] / layout.block_rows) * span.blocks;
