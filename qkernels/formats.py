@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # Stored pytrees index this order.
 WHOLE_AXIS = -1
 MAX_BLOCK = 2**62
 

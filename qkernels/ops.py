@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qkernels.extension import native
-from qkernels.formats import Format
+from qkernels.formats import FLOAT_DTYPES, Format
 
 Operator = Callable[..., Any]
 
@@ -116,7 +116,7 @@ def fake_like(x: Tensor, *rest: Any) -> Tensor:
 def _fake_linear(x: Tensor, w: Tensor, out_dtype: torch.dtype | None, *rest: Any) -> Tensor:
     # nn.Linear relies on the operator for these checks, on the meta device too.
     format = Format.from_key(rest[2])
-    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if x.dtype not in FLOAT_DTYPES:
         raise ValueError(f"linear: x is {x.dtype}; it must be torch.float32, torch.float16 or torch.bfloat16")
     if x.dim() == 0 or (format.bits == 8 and x.shape[-1] != w.shape[-1]):
         raise ValueError(

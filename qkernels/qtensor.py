@@ -12,9 +12,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from qkernels import ops
-from qkernels.formats import Format, as_format
-
-FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+from qkernels.formats import FLOAT_DTYPES, Format, as_format
 
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:

@@ -82,8 +82,8 @@ class ThinFloatProduct {
   int64_t count_quick_rows() const {
     constexpr int64_t kCols = Chunk::kParts * kLanes;
     const Layout& layout = p_.w.layout;
-    const bool blocks_suit = span_.blocks == 1 || (!span_.is_ragged() && kCols >> span_.shift() <= kLanes &&
-                                                   span_.block_cols % Chunk::kLeastBlock == 0);
+    const bool blocks_suit =
+        !span_.is_ragged() && span_.has_blocks_of(Chunk::kLeastBlock) && kCols >> span_.shift() <= kLanes;
     if (!blocks_suit || (layout.scale == ScaleKind::e4m3 && std::abs(*p_.w.global_scale) < kLeastScale))
       return 0;
     return p_.n + 1 - ceil_div(packed_bytes(round_up(p_.k, kCols), Chunk::kBits), layout.row_bytes);

@@ -76,7 +76,6 @@ class TiledProduct {
                 if (rows <= 0) return;
                 const int64_t cols = std::min({block_cols_, (end - task) * kGroup, groups * kGroup - col});
                 multiply_block(w, worker, first + in_slab, in_slab, rows, col, cols);
-
                 task += cols / kGroup;
               }
             });
