@@ -14,13 +14,24 @@ QK_INLINE Bits<V> magnitude(V value) {
   return bits;
 }
 
-// Lane by lane, over whole vectors.
+// Lane by lane, over `vector(j)` for each j below `count`. Four chains hide the latency of a maximum.
+template <class Op, class Vector>
+QK_INLINE I greatest_of(int64_t count, Vector vector) {
+  I tops[4] = {};
+  int64_t j = 0;
+  for (; j + 4 <= count; j += 4) {
+    QK_UNROLL
+    for (int chain = 0; chain < 4; ++chain) tops[chain] = Op{}(tops[chain], vector(j + chain));
+  }
+  for (; j < count; ++j) tops[0] = Op{}(tops[0], vector(j));
+  return Op{}(Op{}(tops[0], tops[1]), Op{}(tops[2], tops[3]));
+}
+
+// Over whole vectors.
 template <bool kSkipNan>
 QK_INLINE I lane_maxima(const float* x, int64_t count) {
-  I maxima = magnitude<kSkipNan>(load<F>(x));
-  for (int64_t i = kLanes; i < count; i += kLanes)
-    maxima = max_of(maxima, magnitude<kSkipNan>(load<F>(x + i)));
-  return maxima;
+  return greatest_of<Max>(ceil_div(count, kLanes),
+                          [x](int64_t j) { return magnitude<kSkipNan>(load<F>(x + j * kLanes)); });
 }
 
 // Raises maxima[b] to the largest magnitude in block b of the span, whose values are in buffer `x`.
@@ -79,10 +90,11 @@ QK_INLINE I widen_larger(I pairs, DType dtype) {
 QK_INLINE int32_t largest_in(const Dense x, int64_t i, int64_t end) {
   if (x.dtype == DType::float32)
     return reduce<Max>(lane_maxima<false>(static_cast<const float*>(x.data) + i, end - i));
-  I pairs{};
-  for (; i + 2 * kLanes <= end; i += 2 * kLanes)
-    pairs = PairMax{}(pairs, pair_magnitudes(offset(x.data, 2 * i)));
-  if (i < end) pairs = PairMax{}(pairs, load_u16(offset(x.data, 2 * i)) & 0x7FFF);
+  const uint8_t* from = offset(x.data, 2 * i);
+  const int64_t vectors = ceil_div(end - i, kLanes);
+  I pairs =
+      greatest_of<PairMax>(vectors / 2, [from](int64_t j) { return pair_magnitudes(from + j * sizeof(I)); });
+  if (vectors % 2) pairs = PairMax{}(pairs, load_u16(from + vectors / 2 * sizeof(I)) & 0x7FFF);
   return reduce<Max>(widen_larger(pairs, x.dtype));
 }
 

@@ -83,20 +83,33 @@ struct Quotients {
     }
     const auto run = [&](auto needs_correction) {
       const int shift = span.shift();
-      for (int64_t i = 0; i < whole; i += kValues) {
-        Group quotients, scales;
+      const auto divide = [&](int64_t i, Group& quotients) __attribute__((always_inline)) {
         QK_UNROLL
         for (int j = 0; j < kGroupVectors; ++j) {
           if (j * kLanes * kSize % 64 == 0)
             prefetch_near(ahead.from, ahead.distance + (i + j * kLanes) * ahead.step);
           const F value = Groups::vector(offset(x.data, i * kSize), j),
                   reciprocal = Groups::entry(reciprocals, shift, i, j);
-          scales[j] = Groups::entry(multipliers, shift, i, j);
-          quotients[j] =
-              needs_correction ? corrected_product(value, scales[j], reciprocal) : value * reciprocal;
+          quotients[j] = needs_correction
+                             ? corrected_product(value, Groups::entry(multipliers, shift, i, j), reciprocal)
+                             : value * reciprocal;
         }
+      };
+      const auto finish = [&](int64_t i, Group& quotients) __attribute__((always_inline)) {
+        Group scales;
+        QK_UNROLL
+        for (int j = 0; j < kGroupVectors; ++j) scales[j] = Groups::entry(multipliers, shift, i, j);
         body(i, quotients, scales, !needs_correction);
+      };
+      // Division runs a group ahead. From load to store is a longer chain than a Zen's scheduler sees past.
+      Group next;
+      divide(0, next);
+      for (int64_t i = 0; i < whole - kValues; i += kValues) {
+        Group quotients = {next[0], next[1], next[2], next[3]};
+        divide(i + kValues, next);
+        finish(i, quotients);
       }
+      finish(whole - kValues, next);
     };
     division == Division::plain ? run(std::true_type{}) : run(std::false_type{});
     return whole;
