@@ -89,12 +89,20 @@ def test_values_that_round_to_a_tie_of_bfloat16(element, device):
 @pytest.mark.parametrize("block", [4, 8, 16, 24, 32, 48, 64, 576, 768, 1536])
 def test_neighbouring_vectors_keep_their_own_scales(block, dtype, device):
     x = CastCase("int8", (2, 4608), dtype).inputs()["x"]
-    for format in (Format("int8", (1, block)), Format("e4m3", (1, block))):
+    for format in (Format(element, (1, block)) for element in ("int8", "e4m3", "nf4")):
         # Given scales cut a row into spans that start inside a block.
         for scale in (None, reference.quantize(x, format).scale):
             for function in ("quantize", "fake_quantize"):
                 actual = getattr(qk, function)(x.to(device), format, scale=place(scale, device))
                 assert_same_bits(actual, getattr(reference, function)(x, format, scale=scale))
+
+
+def test_a_lone_value_near_each_bound_of_nf4(device):
+    # AVX2 searches 32 values at once in steps of 2^-15, and again in fp32 if any is on a bound's step.
+    values = reference.element_values("nf4")
+    near = ((values[1:] + values[:-1]) / 2)[:, None] + torch.arange(-9, 10) * 2.0**-17
+    x = near.reshape(-1, 1, 1).float() * torch.eye(32)
+    assert_same_bits(qk.quantize(x.to(device), "nf4", scale=1.0), reference.quantize(x, "nf4", scale=1.0))
 
 
 @pytest.mark.slow

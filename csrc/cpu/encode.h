@@ -105,12 +105,18 @@ struct Nf4Encoder {
   }
 };
 
+// An instruction set with a quicker encoder of its own adds a more specific overload.
+template <class Encoder, class Use>
+QK_INLINE auto with_quickest(const Encoder& encoder, Use use) {
+  return use(encoder);
+}
+
 template <class Use>
 QK_INLINE auto with_encoder(const Element& element, Use use) {
   if (element.kind == ElementKind::integer) return use(IntegerEncoder{element});
   if (element.kind == ElementKind::floating) return use(FloatEncoder{element});
   static constexpr Codebook kBook = nf4_codebook();
-  return use(Nf4Encoder(kBook));
+  return with_quickest(Nf4Encoder(kBook), use);
 }
 
 constexpr int64_t kWriteAhead = 2048;  // Bytes.
@@ -119,6 +125,36 @@ constexpr int64_t kWriteAhead = 2048;  // Bytes.
 QK_INLINE F rounded_to_bfloat(F value) {
   const F raised = value * 65537.0f;
   return raised + (value - raised);
+}
+
+// Two vectors of codes' values times their scales, in a 16-bit dtype. bfloat16 interleaves them.
+template <DType kDtype>
+QK_INLINE U narrowed(F a, F b, bool is_uncorrected) {
+  if constexpr (kDtype == DType::float16) return narrow_to_halves(a, b);
+  // Values are never approximate. So an uncorrected scale is a power of two, and its product with a code is a
+  // bfloat already.
+  if (!is_uncorrected) a = rounded_to_bfloat(a), b = rounded_to_bfloat(b);
+  return U(a) >> 16 | U(b);
+}
+
+// A group's values as they are stored.
+template <DType kDtype>
+struct Stored {
+  U part[size_of(kDtype)];
+};
+
+// Of the codes for quotients `v`, without their sign bits.
+template <DType kDtype, class Encoder>
+QK_INLINE Stored<kDtype> stored_values(const Encoder& encoder, Group& v, const Group& multipliers,
+                                       bool is_uncorrected) {
+  encoder.round(v);
+  QK_UNROLL
+  for (int j = 0; j < kGroupVectors; ++j) v[j] *= multipliers[j];
+  if constexpr (kDtype == DType::float32) {
+    return {U(v[0]), U(v[1]), U(v[2]), U(v[3])};
+  } else {
+    return {narrowed<kDtype>(v[0], v[1], is_uncorrected), narrowed<kDtype>(v[2], v[3], is_uncorrected)};
+  }
 }
 
 // Writes whole vectors of kDtype. `out` may be the input. NaN stays, and values saturate at the range of the
@@ -130,29 +166,19 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
   constexpr float kLimit = finite_max(kDtype);
   using Groups = GroupLayout<kDtype, Encoder::kHasSignBit, kDtype == DType::bfloat16>;
   const int64_t done = quotients.for_each_tame_group<Groups>(
-      [&](int64_t i, Group& v, const Group& multipliers, bool is_uncorrected) {
-        encoder.round(v);
+      [&](int64_t i, Group& v, const Group& multipliers, bool is_uncorrected) __attribute__((always_inline)) {
+        const Stored<kDtype> stored = stored_values<kDtype>(encoder, v, multipliers, is_uncorrected);
         QK_UNROLL
-        for (int j = 0; j < kGroupVectors; ++j) {
-          v[j] *= multipliers[j];
-          // Values are never approximate. So an uncorrected scale is a power of two, and its product with a
-          // code is a bfloat already.
-          if (kDtype == DType::bfloat16 && !is_uncorrected) v[j] = rounded_to_bfloat(v[j]);
-        }
-        QK_UNROLL
-        for (int j = 0; j < kGroupVectors; j += 4 / kSize) {
-          U bytes = U(v[j]);
-          if constexpr (kDtype == DType::float16) bytes = narrow_to_halves(v[j], v[j + 1]);
-          // The lower 16 bits of each are zeros by now.
-          if constexpr (kDtype == DType::bfloat16) bytes = U(v[j]) >> 16 | U(v[j + 1]);
+        for (int j = 0; j < kSize; ++j) {
+          const int64_t byte = i * kSize + j * sizeof(U);
+          U bytes = stored.part[j];
           if constexpr (Encoder::kHasSignBit)
-            bytes |= load<U>(offset(quotients.x.data, (i + j * kLanes) * kSize)) &
-                     (kSize == 4 ? 0x80000000 : 0x80008000);
-          uint8_t* to = out + (i + j * kLanes) * kSize;
+            bytes |= load<U>(offset(quotients.x.data, byte)) & (kSize == 4 ? 0x80000000 : 0x80008000);
+          uint8_t* to = out + byte;
           if (past_cache) {
             store_past_cache(to, bytes);
           } else {
-            if (j * kLanes * kSize % 64 == 0) prefetch<true>(to, kWriteAhead);
+            if (j * sizeof(U) % 64 == 0) prefetch<true>(to, kWriteAhead);
             store(to, bytes);
           }
         }
@@ -176,8 +202,8 @@ QK_INLINE U sign_bytes(const uint8_t* group) {
 template <DType kDtype, class Encoder>
 __attribute__((noinline)) bool encode_span(const Encoder encoder, const Quotients quotients, uint8_t* codes) {
   using Groups = GroupLayout<kDtype, Encoder::kHasSignBit>;
-  const int64_t done =
-      quotients.for_each_tame_group<Groups>([&](int64_t i, const Group& v, const Group&, bool) {
+  const int64_t done = quotients.for_each_tame_group<Groups>(
+      [&](int64_t i, const Group& v, const Group&, bool) __attribute__((always_inline)) {
         prefetch<true>(codes, i + kWriteAhead / 4);
         if constexpr (Encoder::kHasSignBit) {
           const U signs = sign_bytes<kDtype>(offset(quotients.x.data, i * size_of(kDtype)));
@@ -217,6 +243,11 @@ void pack_codes(uint8_t* codes, int64_t count, int32_t bits, uint8_t* out) {
     bits == 4 ? store_u16(to, quads) : store_u24(to, quads);
   };
   int64_t i = 0;
+  for (; bits == 4 && i + 2 * kPackedAtOnce <= count; i += 2 * kPackedAtOnce, out += kPackedAtOnce) {
+    // The multiply brings each pair of codes together in its upper byte.
+    const auto pairs = [&](int j) { return H(load<UH>(codes + i + j * kPackedAtOnce) * 0x0110) >> 8; };
+    store(out, saturated_bytes(pairs(0), pairs(1)));
+  }
   for (; i + kPackedAtOnce <= count; i += kPackedAtOnce, out += kPackedAtOnce / 8 * bits)
     pack(codes + i, out);
   if (i == count) return;

@@ -93,11 +93,13 @@ QK_INLINE U narrow_to_halves(F a, F b) {
 QK_INLINE U saturated_bytes(H a, H b) {
   return U(_mm256_permute4x64_epi64(_mm256_packs_epi16(__m256i(a), __m256i(b)), 0xD8));
 }
-QK_INLINE U saturated_bytes(I a, I b, I c, I d) {
-  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
-                                           _mm256_packs_epi32(__m256i(c), __m256i(d)));
-  return U(permute(F(bytes), I{0, 4, 1, 5, 2, 6, 3, 7}));
+// Each 128 bits of the result has that half of a, b, c and d in turn.
+QK_INLINE U packed_to_bytes(I a, I b, I c, I d) {
+  return U(_mm256_packs_epi16(_mm256_packs_epi32(__m256i(a), __m256i(b)),
+                              _mm256_packs_epi32(__m256i(c), __m256i(d))));
 }
+QK_INLINE U in_column_order(U packed) { return U(permute(F(packed), I{0, 4, 1, 5, 2, 6, 3, 7})); }
+QK_INLINE U saturated_bytes(I a, I b, I c, I d) { return in_column_order(packed_to_bytes(a, b, c, d)); }
 
 QK_INLINE F load_e5m2(const uint8_t* p) {
   return _mm256_cvtph_ps(_mm_unpacklo_epi8(__m128i{}, load_8_bytes(p)));
@@ -130,6 +132,7 @@ QK_INLINE U dot(U sum, U a, U b) {
 
 #define QK_KERNELS kAvx2Kernels
 #include "cpu/isa/avx2_chunks.h"
+#include "cpu/isa/avx2_nf4.h"
 #include "cpu/kernels.h"
 
 QK_END_TARGET

@@ -6,12 +6,10 @@
 #pragma once
 
 #include "cpu/chunk_loop.h"
+#include "cpu/isa/avx2_planes.h"
 
 namespace qk::cpu {
 namespace {
-
-// Within each 128 bits. An index of 128 or more gives zero.
-QK_INLINE U shuffle_bytes(U table, U index) { return U(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
 
 // ---- Codes that fit fp16
 //
@@ -172,37 +170,18 @@ QK_INLINE void add_products(const StagedChunk<Halves, kBlock, kPairs> chunk, con
 
 // ---- Any other table
 
-// The table as four planes of bytes, since vpshufb looks up 32 at once.
-class BytePlanes {
- public:
-  QK_INLINE explicit BytePlanes(const Table& table) {
-    for (int plane = 0; plane < 4; ++plane) {
-      Bytes bytes;
-      for (int i = 0; i < 32; ++i) bytes[i] = *offset(&table, i % 16 * 4 + plane);
-      planes_[plane] = U(bytes);
-    }
-  }
+// For NibbleChunk. Calls for a word's eight nibbles share most of their work.
+struct PlaneLookup {
+  BytePlanes planes;
 
-  // The entries for one nibble of each word, if the words' bytes are transposed within each 128 bits. Calls
-  // for all eight share most of their work.
+  // If the words' bytes are transposed within each 128 bits.
   QK_INLINE F of_transposed(U bytes, int nibble) const {
-    const U index = (bytes >> nibble % 2 * 4) & 0x0F0F0F0F;
-    const __m256i first = interleaved(0, index, nibble >= 4), second = interleaved(2, index, nibble >= 4);
-    return F(nibble % 4 < 2 ? _mm256_unpacklo_epi16(first, second) : _mm256_unpackhi_epi16(first, second));
+    return planes.entries((bytes >> nibble % 2 * 4) & 0x0F0F0F0F, nibble / 2);
   }
 
   QK_INLINE F operator()(U words, int nibble) const {
     return of_transposed(shuffle_bytes(words, 0x0C080400 + U{0, 1, 2, 3, 0, 1, 2, 3} * 0x01010101), nibble);
   }
-
- private:
-  QK_INLINE __m256i interleaved(int plane, U index, bool upper) const {
-    const __m256i low = __m256i(shuffle_bytes(planes_[plane], index)),
-                  high = __m256i(shuffle_bytes(planes_[plane + 1], index));
-    return upper ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
-  }
-
-  U planes_[4];
 };
 
 // Under one scale, the order of the columns is free, and nothing need be transposed.
@@ -213,9 +192,9 @@ struct PlaneChunk {
     return lane / 4 * 32 + part / 2 * 8 + lane % 4 * 2 + part % 2;
   }
 
-  BytePlanes planes;
+  PlaneLookup lookup;
 
-  QK_INLINE F operator()(const uint8_t* p, int part) const { return planes.of_transposed(load<U>(p), part); }
+  QK_INLINE F operator()(const uint8_t* p, int part) const { return lookup.of_transposed(load<U>(p), part); }
 };
 
 // ---- Choosing
@@ -227,8 +206,8 @@ QK_INLINE void with_chunk(const TableDecoder& decoder, const Span& span, Use use
     if (span.has_blocks_of(32)) return use(StagedChunk<NibbleHalves, 32>{*halves});
     if (span.block_cols == 16) return use(StagedChunk<NibbleHalves, 16, true>{*halves});
   }
-  const BytePlanes planes(decoder.values);
-  span.has_blocks_of(64) ? use(PlaneChunk{planes}) : use(NibbleChunk<BytePlanes>{planes});
+  const PlaneLookup lookup{BytePlanes(decoder.values)};
+  span.has_blocks_of(64) ? use(PlaneChunk{lookup}) : use(NibbleChunk<PlaneLookup>{lookup});
 }
 
 template <class Halves, class Use>
