@@ -118,18 +118,17 @@ QK_INLINE void add_products(const StagedChunk<Halves, kBlock, kPairs> chunk, con
   const uint8_t* codes[kR];
   QK_UNROLL
   for (int r = 0; r < kR; ++r) codes[r] = rows.codes + std::min<int64_t>(r, rows.count - 1) * rows.step;
-  const auto stage = [&](uint64_t col) __attribute__((always_inline)) {
-    UH* halves = slot(col);
-    const uint64_t byte = opaque(col * Halves::kBits / 8);
-    QK_UNROLL
-    for (int r = 0; r < kR; ++r) {
-      prefetch_near(codes[r], byte + rows.kAhead);
-      chunk.stage(codes[r] + byte, halves + r * kParts / 2, top);
-    }
+  // Returns a function that stages one row's chunk.
+  const auto stager = [&](uint64_t col) __attribute__((always_inline)) {
+    return [&, halves = slot(col), byte = opaque(col * Halves::kBits / 8)](int r)
+               __attribute__((always_inline)) {
+                 prefetch_near(codes[r], byte + rows.kAhead);
+                 chunk.stage(codes[r] + byte, halves + r * kParts / 2, top);
+               };
   };
-  const uint64_t k = rows.k;
-  for (uint64_t col = 0; col < std::min(kLead, k); col += kCols) stage(col);
-  for (uint64_t col = 0; col < k; col += kCols) {
+  // Four-bit codes make enough stores to be worth spreading among the multiplies.
+  constexpr bool kSpreads = Halves::kBits == 4;
+  const auto multiply = [&](uint64_t col, auto stage) __attribute__((always_inline)) {
     const UH* halves = slot(col);
     QK_UNROLL
     for (int first = 0; first < kParts; first += kShared) {
@@ -148,6 +147,8 @@ QK_INLINE void add_products(const StagedChunk<Halves, kBlock, kPairs> chunk, con
           for (int i = 0; i < kM; ++i)
             sums[i][r] = in_order(multiply_add(scaled, load<F>(x + i * rows.x_stride), sums[i][r]));
         }
+        const int done = first * kR + index + 1;
+        if (kSpreads && done % kParts == 0) stage(done / kParts - 1);
       });
       if constexpr (kM == 1) {
         unrolled<kR>([&](auto r) __attribute__((always_inline)) {
@@ -156,8 +157,13 @@ QK_INLINE void add_products(const StagedChunk<Halves, kBlock, kPairs> chunk, con
         });
       }
     }
-    if (col + kLead < k) stage(col + kLead);
-  }
+    if constexpr (!kSpreads) unrolled<kR>(stage);
+  };
+  const uint64_t k = rows.k;
+  for (uint64_t col = 0; col < std::min(kLead, k); col += kCols) unrolled<kR>(stager(col));
+  uint64_t col = 0;
+  for (; col + kLead < k; col += kCols) multiply(col, stager(col + kLead));
+  for (; col < k; col += kCols) multiply(col, [](int) {});
   if (_mm256_movemask_epi8(__m256i(top == 0xFF)) == 0) return;
   // Only the rows that hold a NaN may take the plain way: which rows go together depends on the threads.
   QK_UNROLL
