@@ -56,4 +56,7 @@ std::string supported_isas();
 // Throws std::invalid_argument unless `name` is one of those.
 void set_isa(const std::string& name);
 
+// Whether a core reads memory faster as one stream than as many.
+bool prefers_one_stream();
+
 }  // namespace qk::cpu

@@ -1,4 +1,4 @@
-// Chooses the instruction set.
+// Chooses the instruction set, and what else depends on the processor.
 #include <atomic>
 #include <cstdlib>
 #include <stdexcept>
@@ -88,6 +88,15 @@ void set_isa(const std::string& name) {
     if (isa.kernels && name == isa.name) return void(chosen = &isa);
   }
   throw std::invalid_argument("this processor cannot run '" + name + "'; it has " + supported_isas());
+}
+
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  // Measured on a Zen 5. AVX-512 leaves out the AMD processors before Zen 4.
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
 }
 
 }  // namespace qk::cpu

@@ -51,7 +51,7 @@ class ThinFloatProduct {
     const int64_t quick_rows = count_quick_rows<Chunk>();
     const float factor = chunk.factor() * kScaleLift;
     if (quick_rows > 0) arrange_x<Chunk>();
-    streams_.run(nullptr, [&](int64_t worker, const StreamRows& rows, U* sums) {
+    streams_.run(RowOrder::far_apart, nullptr, [&](int64_t worker, const StreamRows& rows, U* sums) {
       StreamRows quick = rows;
       while (quick.count > 0 && quick[quick.count - 1] >= quick_rows) --quick.count;
       F lanes[kMostThinRows][kLanes];

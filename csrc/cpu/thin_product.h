@@ -2,7 +2,8 @@
 //
 // Lanes run along k, and kLanes weight rows are read together, straight from their codes. Those rows are far
 // apart: a worker cuts its range into kLanes runs and walks them side by side. One core of an Ice Lake Xeon
-// reads 15 GB/s from sixteen such streams, and 11 GB/s from one, however it prefetches.
+// reads 15 GB/s from sixteen such streams, and 11 GB/s from one, however it prefetches. A Zen 5 is the
+// other way round, so a product may ask for rows in order.
 #pragma once
 
 #include "cpu/epilogue.h"
@@ -41,6 +42,8 @@ QK_INLINE void keep_sums(const V (&sums)[kM][kR], int first_stream, V (*lanes)[k
   for (int i = 0; i < kM * kR; ++i) lanes[i / kR][first_stream + i % kR] = sums[i / kR][i % kR];
 }
 
+enum class RowOrder { far_apart, in_order };
+
 class WeightStreams {
  public:
   WeightStreams(const Product& p, const Device& device, Arena& arena)
@@ -55,18 +58,20 @@ class WeightStreams {
   // `multiply(worker, rows, sums)` sets lane r of sums[i] to row i of x times weight row rows[r], as Epilogue
   // takes it. Lanes from rows.count on never reach the output.
   template <class Multiply>
-  void run(const float* x_multipliers, Multiply multiply) const {
+  void run(RowOrder order, const float* x_multipliers, Multiply multiply) const {
     const int64_t grain = ceil_div(kShortestRange, kLanes * p_.w.layout.row_bytes);
     share(device_, workers_, groups_, grain, [&](int64_t worker, int64_t begin, int64_t end) {
       const int64_t run = end - begin, stride = groups_ * kLanes;
+      const int64_t apart = order == RowOrder::in_order ? 1 : run,
+                    ahead = order == RowOrder::in_order ? kLanes : 1;
       U sums[kMostThinRows];
       for (int64_t step = 0; step < run; ++step) {
-        const int64_t first = begin * kLanes + step;
-        const int64_t count = first + (kLanes - 1) * run < p_.n ? kLanes : ceil_div(p_.n - first, run);
+        const int64_t first = begin * kLanes + step * ahead;
+        const int64_t count = first + (kLanes - 1) * apart < p_.n ? kLanes : ceil_div(p_.n - first, apart);
         Epilogue::fetch(p_, (begin + step) * kLanes);
-        multiply(worker, StreamRows{first, run, count}, sums);
+        multiply(worker, StreamRows{first, apart, count}, sums);
         for (int64_t i = 0; i < p_.m; ++i) {
-          for (int r = 0; r < kLanes; ++r) sums_[i * stride + first + r * run] = sums[i][r];
+          for (int r = 0; r < kLanes; ++r) sums_[i * stride + first + r * apart] = sums[i][r];
         }
       }
       for (int64_t col = begin * kLanes; col < end * kLanes; col += kLanes) {
