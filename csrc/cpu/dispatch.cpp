@@ -92,8 +92,14 @@ void set_isa(const std::string& name) {
 
 bool prefers_one_stream() {
 #if defined(__x86_64__)
-  // Measured on a Zen 5. AVX-512 leaves out the AMD processors before Zen 4.
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+  // One stream is up to a fifth quicker on a Zen 5, and a fifth slower on a Zen 4.
+  static const bool is_zen5 = [] {
+    unsigned signature = 0, b, c, d;
+    __get_cpuid(1, &signature, &b, &c, &d);  // Older compilers' builtin does not know this family.
+    const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+    return __builtin_cpu_is("amd") && family == 0x1A;
+  }();
+  return is_zen5;
 #else
   return false;
 #endif

@@ -24,8 +24,10 @@ class ThinInt8Product {
     memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * 4);
     float x_multipliers[kLanes];
     store(x_multipliers, row_multipliers(p_.x, 0, p_.m));
+    // The portable path does not wait on memory. It takes one stream so that every host tests that order.
+    const bool one_stream = kDotDepth == 1 || prefers_one_stream();
     // With more rows of x, sharing their loads between weight rows is worth more than the order.
-    const RowOrder order = p_.m == 1 && prefers_one_stream() ? RowOrder::in_order : RowOrder::far_apart;
+    const RowOrder order = p_.m == 1 && one_stream ? RowOrder::in_order : RowOrder::far_apart;
     streams_.run(order, x_multipliers, [&](int64_t, const StreamRows& rows, U* sums) {
       U lanes[kMostThinRows][kLanes];
       if (order == RowOrder::in_order) {
