@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -25,7 +26,9 @@ class Element(NamedTuple):
 
 ELEMENTS = {
     "int8": Element("integer", 8, 127.0, torch.int8),
-    "int4": Element("integer", 4, 7.0, torch.uint8),
+    **{
+        f"int{bits}": Element("integer", bits, 2.0 ** (bits - 1) - 1, torch.uint8) for bits in range(7, 1, -1)
+    },
     "nf4": Element("codebook", 4, 1.0, torch.uint8),
     "e4m3": Element("floating", 8, 448.0, torch.float8_e4m3fn),
     "e5m2": Element("floating", 8, 57344.0, torch.float8_e5m2),
@@ -33,7 +36,23 @@ ELEMENTS = {
     "e2m3": Element("floating", 6, 7.5, torch.uint8),
     "e2m1": Element("floating", 4, 6.0, torch.uint8),
 }
-SCALE_DTYPES = {"fp32": torch.float32, "e8m0": torch.uint8, "e4m3": torch.float8_e4m3fn}
+
+
+class Scale(NamedTuple):
+    """A type of scale. csrc/formats/format.h has the same rows, and says what the kinds mean."""
+
+    kind: str
+    storage: torch.dtype
+
+
+SCALES = {
+    "fp32": Scale("ratio", torch.float32),
+    "fp16": Scale("ratio", torch.float16),
+    "bf16": Scale("ratio", torch.bfloat16),
+    "e8m0": Scale("power_of_two", torch.uint8),
+    "e4m3": Scale("two_level", torch.float8_e4m3fn),
+}
+SCALE_DTYPES = {name: scale.storage for name, scale in SCALES.items()}
 SCALE_RULES = ("floor", "rceil", "even", "ceil")
 
 
@@ -52,21 +71,26 @@ class Format:
     """How a tensor, seen as ``[rows, K]``, is quantized.
 
     Args:
-        element: ``int8``, ``int4``, ``nf4``, ``e4m3``, ``e5m2``, ``e3m2``, ``e2m3`` or ``e2m1``.
+        element: ``int2`` to ``int8``, ``nf4``, ``e4m3``, ``e5m2``, ``e3m2``, ``e2m3`` or ``e2m1``.
         block: the rows and columns that share a scale; -1 is the whole axis.
-        scale: ``fp32``, ``e8m0``, or ``e4m3``, which adds one fp32 scale for the tensor.
+        scale: ``fp32``, ``fp16``, ``bf16``, ``e8m0``, or ``e4m3``, which adds one fp32 scale for the tensor.
         scale_rule: how an ``e8m0`` scale is chosen: ``floor`` (OCP), ``rceil``, ``even`` or ``ceil``.
+        zero_point: whether each block also has an integer ``z``, so that a value is ``(code - z) × scale``.
 
     Attributes:
-        key: the format as the operators take it, such as ``e2m1:1:32:e8m0:floor``.
+        key: the format as the operators take it, such as ``e2m1:1:32:e8m0:floor``. It ends in ``:zp`` if
+            there are zero points.
+        parts: the names of the tensors that a :class:`QTensor` of this format has, in the operators' order.
     """
 
     element: str
     block: tuple[int, int] = (1, WHOLE_AXIS)
     scale: str = "fp32"
     scale_rule: str = "floor"
-    if TYPE_CHECKING:  # Not a real field, so that asdict() gives just the constructor's arguments.
+    zero_point: bool = False
+    if TYPE_CHECKING:  # Not real fields, so that asdict() gives just the constructor's arguments.
         key: str = field(init=False)
+        parts: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         check_choice("Format: element", self.element, ELEMENTS)
@@ -85,17 +109,28 @@ class Format:
             raise ValueError(f"Format: scale_rule {self.scale_rule!r} needs an e8m0 scale, not {self.scale}")
         if self.scale_rule == "even" and element.kind != "floating":
             raise ValueError(f"Format: scale_rule 'even' rounds to a mantissa, and {self.element} has none")
+        self._check_zero_point()
         key = f"{self.element}:{block[0]}:{block[1]}:{self.scale}:{self.scale_rule}"
-        object.__setattr__(self, "key", key)
+        object.__setattr__(self, "key", f"{key}:zp" if self.zero_point else key)
+        optional = {"global_scale": SCALES[self.scale].kind == "two_level", "zero_point": self.zero_point}
+        object.__setattr__(self, "parts", ("data", "scale", *(name for name in optional if optional[name])))
+
+    def _check_zero_point(self) -> None:
+        if not isinstance(self.zero_point, bool):
+            raise ValueError(f"Format: zero_point is {self.zero_point!r}; it must be True or False")
+        if self.zero_point and ELEMENTS[self.element].kind != "integer":
+            raise ValueError(f"Format: a zero point needs an integer element, not {self.element}")
+        if self.zero_point and SCALES[self.scale].kind != "ratio":
+            raise ValueError(f"Format: a zero point needs an fp32, fp16 or bf16 scale, not {self.scale}")
 
     @classmethod
     def from_key(cls, key: str) -> Format:
         try:
-            element, rows, cols, scale, rule = key.split(":")
+            element, rows, cols, scale, rule = key.removesuffix(":zp").split(":")
             block = (int(rows), int(cols))
         except ValueError:
             raise ValueError(f"{key!r} is not a format key such as 'e2m1:1:32:e8m0:floor'") from None
-        return cls(element, block, scale, rule)
+        return cls(element, block, scale, rule, key.endswith(":zp"))
 
     @property
     def bits(self) -> int:
@@ -111,8 +146,8 @@ class Format:
 
     def row_bytes(self, cols: int) -> int:
         """The bytes in a packed row of ``cols`` elements."""
-        codes, size = {8: (1, 1), 6: (4, 3), 4: (2, 1)}[self.bits]
-        return (cols + codes - 1) // codes * size
+        codes = 8 // math.gcd(self.bits, 8)  # The fewest that fill whole bytes.
+        return (cols + codes - 1) // codes * (codes * self.bits // 8)
 
     def scale_shape(self, rows: int, cols: int) -> tuple[int, int]:
         """The row blocks and column blocks of a ``[rows, cols]`` matrix."""
@@ -123,7 +158,7 @@ class Format:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Format, (self.element, self.block, self.scale, self.scale_rule)
+        return Format, (self.element, self.block, self.scale, self.scale_rule, self.zero_point)
 
     def __str__(self) -> str:
         return next((name for name, format in FORMATS.items() if format == self), repr(self))
@@ -146,13 +181,18 @@ FORMATS = {
     "mxfp4": Format("e2m1", (1, 32), "e8m0"),
     "mxint8": Format("int8", (1, 32), "e8m0"),
     "nvfp4": Format("e2m1", (1, 16), "e4m3"),
+    "int8_group": Format("int8", (1, 32), "fp16"),
+    "int4_group": Format("int4", (1, 32), "fp16"),
+    "int4_zp": Format("int4", (1, 128), "fp16", zero_point=True),
 }
 
 
 def as_format(format: Format | str) -> Format:
-    """The format with this name, or the format itself."""
+    """The format with this name or key, or the format itself."""
     if isinstance(format, str):
         if format not in FORMATS:
+            if ":" in format:
+                return Format.from_key(format)
             check_choice("format", format, FORMATS)
         return FORMATS[format]
     if not isinstance(format, Format):

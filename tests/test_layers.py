@@ -25,7 +25,7 @@ PYTHON_LAYERS = [
     {"cli"},
     {"__main__"},
 ]
-CPP_LAYERS = [{"formats"}, {"cpu", "cuda"}, {"ops"}]
+CPP_LAYERS = [{"formats"}, {"problems"}, {"cpu", "cuda"}, {"ops"}, {"compat"}]
 
 
 def python_imports():

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "formats/problems.h"
+#include "problems/cast.h"
 
 namespace qk::cuda {
 

@@ -1,7 +1,8 @@
 // The CUDA backend as csrc/ops sees it. Nothing here needs CUDA's headers.
 #pragma once
 
-#include "formats/problems.h"
+#include "problems/cast.h"
+#include "problems/product.h"
 
 namespace qk::cuda {
 

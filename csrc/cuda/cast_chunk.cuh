@@ -119,9 +119,9 @@ __device__ __forceinline__ void emit_codes(const Floats<N>& quotients, const Sca
   const Element& e = cast.layout.element;
   Packed<N> packed{};
   if (scale.multiplier == scale.multiplier) packed = encode_all(quotients, e);
-  if (e.bits == 8) return store_codes<8>(cast.data, chunk, packed);
-  if (e.bits == 4) return store_codes<4>(cast.data, chunk, packed);
-  store_codes<6>(cast.data, chunk, packed);
+  if (e.bits == 8) return store_codes<8>(cast.out.data, chunk, packed);
+  if (e.bits == 4) return store_codes<4>(cast.out.data, chunk, packed);
+  store_codes<6>(cast.out.data, chunk, packed);
 }
 
 // Stores a chunk's codes, or the values that they stand for.

@@ -41,12 +41,13 @@ __device__ __forceinline__ Magnitude magnitude_of(const Floats<N>& values, const
 }
 
 template <int N>
-__device__ __forceinline__ void divide(Floats<N>& values, const Scale& scale, int32_t peak, ScaleKind kind) {
+__device__ __forceinline__ void divide(Floats<N>& values, const Scale& scale, int32_t peak,
+                                       const ScaleType& kind) {
   if (scale.must_prepare(peak)) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values.at[i] = scale.prepare(values.at[i]);
   }
-  if (kind == ScaleKind::e8m0) {  // The reciprocal of a power of two is exact.
+  if (kind.is_power_of_two()) {  // The reciprocal of a power of two is exact.
 #pragma unroll
     for (int i = 0; i < N; ++i) values.at[i] *= scale.reciprocal;
   } else {

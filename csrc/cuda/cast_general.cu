@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kCastThreads)
   const bool with_first = block == __shfl_sync(kFullWarp, block, 0);
   const int32_t shared_amax = reduce_lanes(with_first ? amax : 0, kWarpSize, Max{});
   if (lane == 0 || !with_first) raise_to(maxima + block, with_first ? shared_amax : amax);
-  if (cast.layout.scale == ScaleKind::e4m3) {
+  if (cast.layout.scale.is_two_level()) {
     overall = reduce_lanes(overall, kWarpSize, Max{});
     if (lane == 0) raise_to(tensor_maximum, overall);
   }
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kCastThreads)
   for (int i = 0; i < kGroup; ++i) {
     if (i >= count || scales.at[i] != scales.at[i]) codes &= ~(((1u << bits) - 1) << i * bits);
   }
-  uint8_t* target = cast.data + row * layout.row_bytes + group * (kGroup * bits / 8);
+  uint8_t* target = cast.out.data + row * layout.row_bytes + group * (kGroup * bits / 8);
   const int bytes = static_cast<int>(packed_bytes(count, bits));
   for (int i = 0; i < bytes; ++i) target[i] = static_cast<uint8_t>(codes >> 8 * i);
 }

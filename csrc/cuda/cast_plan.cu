@@ -36,12 +36,12 @@ CastPlan plan_cast(const Cast& cast, const DeviceInfo& gpu) {
   const int64_t size = chunk_size(cast), chunks = layout.rows * layout.cols / size;
   const int64_t scales = layout.row_blocks * layout.col_blocks;
   const int64_t block_chunks = layout.block_rows * layout.block_cols / size;
-  const bool given = cast.given.data != nullptr, two_level = layout.scale == ScaleKind::e4m3;
+  const bool given = cast.given.data != nullptr, two_level = layout.scale.is_two_level();
 
   CastPlan general;
   general.scratch_bytes = 4 * (scales + 1);
   if (chunks == 0 || layout.cols % size != 0 || layout.block_cols % size != 0 ||
-      !all_aligned({cast.x.data, cast.smooth, cast.data, cast.values})) {
+      !all_aligned({cast.x.data, cast.smooth, cast.out.data, cast.values})) {
     return general;
   }
 
@@ -80,7 +80,7 @@ FusedPlan plan_fused(const FusedCast& fused, const DeviceInfo& gpu) {
   const Layout& layout = cast.layout;
   const RowFunction& f = fused.function;
   const int64_t size = chunk_size(cast), row_bytes = 4 * layout.cols;
-  const bool given = cast.given.data != nullptr, two_level = layout.scale == ScaleKind::e4m3;
+  const bool given = cast.given.data != nullptr, two_level = layout.scale.is_two_level();
 
   FusedPlan plan;
   // Four chunks a thread spread the cost of a row's sums and scale, but a few rows are done sooner with one.
@@ -89,7 +89,7 @@ FusedPlan plan_fused(const FusedCast& fused, const DeviceInfo& gpu) {
   plan.blocks = std::min<int64_t>(layout.rows, 1 << 30);
   plan.scratch_bytes = round_up(layout.rows * row_bytes, 64);
   if (layout.cols % size != 0 || layout.cols > INT32_MAX ||
-      !all_aligned({cast.x.data, cast.data, f.weight.data, f.bias.data, f.residual, f.up})) {
+      !all_aligned({cast.x.data, cast.out.data, f.weight.data, f.bias.data, f.residual, f.up})) {
     return plan;
   }
 

@@ -23,7 +23,7 @@ QK_INLINE bool nan_spoils_block(const Cast& cast) {
 
 // Whether the values decide the scales, NaN aside.
 QK_INLINE bool scales_need_values(const Cast& cast) {
-  return cast.given.data == nullptr || cast.layout.scale == ScaleKind::e4m3;
+  return cast.given.data == nullptr || cast.layout.scale.is_two_level();
 }
 
 // Who needs to agree on a scale.

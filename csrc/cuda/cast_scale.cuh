@@ -66,24 +66,24 @@ __device__ __forceinline__ bool is_first_thread() { return blockIdx.x == 0 && th
 
 // The tensor's scale above e4m3 block scales, which the grid's first thread also stores.
 __device__ __forceinline__ float settle_global_scale(const Cast& cast, int32_t tensor_amax) {
-  if (cast.layout.scale != ScaleKind::e4m3) return 1.0f;
+  if (!cast.layout.scale.is_two_level()) return 1.0f;
   const auto* given = static_cast<const float*>(cast.given.data);
-  const float global = given ? checked_scale(*given) : global_scale(tensor_amax, cast.layout.element);
-  if (cast.global_scale != nullptr && is_first_thread()) *cast.global_scale = global;
+  const float global = given ? checked_scale(*given) : global_scale(tensor_amax, cast.layout);
+  if (cast.out.global_scale != nullptr && is_first_thread()) *cast.out.global_scale = global;
   return global;
 }
 
-__device__ __forceinline__ int32_t load_scale(const void* scales, ScaleKind kind, int64_t block) {
-  if (kind == ScaleKind::fp32) return static_cast<const int32_t*>(scales)[block];
+__device__ __forceinline__ int32_t load_scale(const void* scales, const ScaleType& kind, int64_t block) {
+  if (kind.is_fp32()) return static_cast<const int32_t*>(scales)[block];
   return static_cast<const uint8_t*>(scales)[block];
 }
 
 __device__ __forceinline__ void store_scale(const Cast& cast, int64_t block, int32_t stored) {
-  if (cast.scale == nullptr) return;
-  if (cast.layout.scale == ScaleKind::fp32) {
-    static_cast<int32_t*>(cast.scale)[block] = stored;
+  if (cast.out.scale == nullptr) return;
+  if (cast.layout.scale.is_fp32()) {
+    static_cast<int32_t*>(cast.out.scale)[block] = stored;
   } else {
-    static_cast<uint8_t*>(cast.scale)[block] = static_cast<uint8_t>(stored);
+    static_cast<uint8_t*>(cast.out.scale)[block] = static_cast<uint8_t>(stored);
   }
 }
 
@@ -91,15 +91,15 @@ __device__ __forceinline__ void store_scale(const Cast& cast, int64_t block, int
 // nan_spoils_block().
 __device__ __forceinline__ float settle_scale(const Cast& cast, int64_t block, int32_t amax, float global,
                                               bool store) {
-  const ScaleKind kind = cast.layout.scale;
+  const ScaleType kind = cast.layout.scale;
   int32_t stored;
   if (scales_need_values(cast)) {
     stored = dynamic_scale<float>(amax, cast.layout, global);
   } else {
     stored = load_scale(cast.given.data, kind, cast.given.per_block ? block : 0);
-    if (kind == ScaleKind::fp32) stored = bits_of(checked_scale(bit_cast<float>(stored)));
+    if (kind.is_fp32()) stored = bits_of(checked_scale(bit_cast<float>(stored)));
   }
-  if (amax > kInfBits) stored = nan_scale(kind);
+  if (amax > kInfBits) stored = kind.code.nan_code;
   if (store) store_scale(cast, block, stored);
   return multiplier<float>(stored, cast.layout, global);
 }

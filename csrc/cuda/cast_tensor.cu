@@ -34,10 +34,10 @@ __global__ void __launch_bounds__(kCastThreads, kStreamBlocksPerSm)
 __global__ void __launch_bounds__(kCastThreads)
     nan_check(const __grid_constant__ Cast cast, const int32_t* maxima, int count) {
   if (gather_maxima(maxima, count) <= kInfBits) return;
-  if (is_first_thread()) store_scale(cast, 0, nan_scale(cast.layout.scale));
+  if (is_first_thread()) store_scale(cast, 0, cast.layout.scale.code.nan_code);
   const int64_t bytes = cast.layout.rows * cast.layout.row_bytes;
   for (int64_t i = blockIdx.x * kCastThreads + threadIdx.x; i < bytes; i += gridDim.x * kCastThreads) {
-    cast.data[i] = 0;
+    cast.out.data[i] = 0;
   }
 }
 

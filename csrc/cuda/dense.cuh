@@ -6,7 +6,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "formats/problems.h"
+#include "problems/cast.h"
 
 namespace qk::cuda {
 

@@ -28,7 +28,7 @@ __device__ __forceinline__ int64_t index_of(int turn) {
 }
 
 __device__ __forceinline__ float global_scale_of(const Quantized& q) {
-  return q.layout.scale == ScaleKind::e4m3 ? *q.global_scale : 1.0f;
+  return q.layout.scale.is_two_level() ? *q.global_scale : 1.0f;
 }
 
 // The `index`th run of kBytes bytes, in the widest accesses that its size keeps aligned.

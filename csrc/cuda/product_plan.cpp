@@ -23,7 +23,7 @@ bool can_decode(const Quantized& w) {
   const Layout& layout = w.layout;
   if (layout.cols >= kDecodeColsLimit) return false;
   if (!is_blocked(layout)) return true;
-  const bool byte_scales = layout.scale != ScaleKind::fp32;
+  const bool byte_scales = !layout.scale.is_fp32();
   if (layout.element.bits == 6 && !byte_scales) return false;  // Too rare for its own compiled kernels.
   if (layout.block_cols % chunk_codes(layout.element.bits) == 0) return true;
   return layout.block_cols == 16 && byte_scales && layout.col_blocks % 2 == 0 && is_aligned(w.scale, 2);
@@ -34,7 +34,7 @@ Math math_of(const Product& p, const Target& target) {
   const Layout &x = p.x.layout, &w = p.w.layout;
   if (target.arch >= 89 && p.x_is_quantized && x.element == w.element) {
     const auto scales_whole_stages = [](const Layout& layout) {
-      return layout.scale == ScaleKind::fp32 && (!is_blocked(layout) || layout.block_cols % kStageBytes == 0);
+      return layout.scale.is_fp32() && (!is_blocked(layout) || layout.block_cols % kStageBytes == 0);
     };
     if (!is_blocked(x) && !is_blocked(w)) {
       if (w.element == kE4m3) return Math::e4m3;
@@ -50,8 +50,8 @@ Math math_of(const Product& p, const Target& target) {
 // Whether each value, less a factor for its row, fits bf16's 8 significant bits.
 bool fits_bfloat(const Layout& layout) {
   if (layout.element.kind == ElementKind::codebook) return false;
-  if (!is_blocked(layout) || layout.scale == ScaleKind::e8m0) return true;
-  return layout.scale == ScaleKind::e4m3 && !(layout.element == kInt8);
+  if (!is_blocked(layout) || layout.scale.is_power_of_two()) return true;
+  return layout.scale.is_two_level() && !(layout.element == kInt8);
 }
 
 Staging staging_of_values(const Product& p, const Plan& plan) {
@@ -66,7 +66,7 @@ Staging staging_of_values(const Product& p, const Plan& plan) {
 // The epilogue broadcasts an fp32 vector or one fp32, and TMA needs 16-byte rows.
 bool suits_cutlass(const Product& p, const Plan& plan, const Target& target) {
   const auto plain_scale = [](const Layout& layout) {
-    return layout.scale == ScaleKind::fp32 && !is_blocked(layout) &&
+    return layout.scale.is_fp32() && !is_blocked(layout) &&
            (layout.block_rows == 1 || layout.row_blocks == 1);
   };
   const auto fits = [](int64_t size) { return size <= INT32_MAX / 2; };

@@ -3,7 +3,7 @@
 // This is a pure function of shapes, formats, the alignment of pointers and the target. It needs no CUDA.
 #pragma once
 
-#include "formats/problems.h"
+#include "problems/product.h"
 
 namespace qk::cuda {
 

@@ -33,10 +33,9 @@ __device__ __forceinline__ void prefetch_constants(const Operands& op, int64_t w
   const int64_t row = min_of(w_row, op.w.rows - 1);
   if (bias.data != nullptr) ptx::prefetch(static_cast<const uint8_t*>(bias.data) + row * size_of(bias.dtype));
   if (!is_blocked(w.layout)) {
-    ptx::prefetch(static_cast<const uint8_t*>(w.scale) +
-                  op.w.blocks.at(row, 0) * scale_bytes(w.layout.scale));
+    ptx::prefetch(static_cast<const uint8_t*>(w.scale) + op.w.blocks.at(row, 0) * w.layout.scale.bytes());
   }
-  if (w.layout.scale == ScaleKind::e4m3) ptx::prefetch(w.global_scale);
+  if (w.layout.scale.is_two_level()) ptx::prefetch(w.global_scale);
   if (w.layout.element.kind == ElementKind::codebook) ptx::prefetch(kNf4.value + threadIdx.x % 16);
 }
 

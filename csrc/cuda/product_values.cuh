@@ -16,12 +16,12 @@ __device__ __forceinline__ float code_value(int32_t code, const Element& e) {
 }
 
 __device__ __forceinline__ int32_t stored_scale(const Quantized& q, int64_t index) {
-  return q.layout.scale == ScaleKind::fp32 ? static_cast<const int32_t*>(q.scale)[index]
-                                           : static_cast<const uint8_t*>(q.scale)[index];
+  return q.layout.scale.is_fp32() ? static_cast<const int32_t*>(q.scale)[index]
+                                  : static_cast<const uint8_t*>(q.scale)[index];
 }
 
 __device__ __forceinline__ float tensor_scale(const Quantized& q) {
-  return q.layout.scale == ScaleKind::e4m3 ? *q.global_scale : 1.0f;
+  return q.layout.scale.is_two_level() ? *q.global_scale : 1.0f;
 }
 
 // The part of a row's scales that is the same all along it.
@@ -49,7 +49,7 @@ constexpr float kBlockLift = 0x1p32f;
 __device__ __forceinline__ bool lifts_blocks(const Operands& op) {
   const Layout& w = op.problem.w.layout;
   return op.plan.math == Math::e4m3_blocks ||
-         (op.plan.math == Math::decode && is_blocked(w) && w.scale != ScaleKind::e4m3);
+         (op.plan.math == Math::decode && is_blocked(w) && !w.scale.is_two_level());
 }
 
 __device__ __forceinline__ float dequantized(const Quantized& q, const BlockFinder& blocks, int64_t row,

@@ -264,7 +264,7 @@ __device__ __forceinline__ void fragments(const Reader& reader, const typename R
 // Calls `f` with the decoder of a layout that can_decode() accepts.
 template <class F>
 void with_decoder(const Layout& layout, F f) {
-  const bool float_scales = is_blocked(layout) && layout.scale == ScaleKind::fp32;
+  const bool float_scales = is_blocked(layout) && layout.scale.is_fp32();
   if (layout.element.bits == 6) return f(Decoder<6, false>{});
   if (layout.element.bits == 4) return float_scales ? f(Decoder<4, true>{}) : f(Decoder<4, false>{});
   return float_scales ? f(Decoder<8, true>{}) : f(Decoder<8, false>{});

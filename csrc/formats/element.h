@@ -24,7 +24,11 @@ QK_INLINE constexpr bool operator==(const Element& a, const Element& b) {
   return a.kind == b.kind && a.bits == b.bits && a.max == b.max && a.mantissa_bits == b.mantissa_bits;
 }
 
-constexpr Element kInt8{ElementKind::integer, 8, 127.0f};
+QK_INLINE constexpr Element integer_element(int32_t bits) {
+  return {ElementKind::integer, bits, static_cast<float>((1 << (bits - 1)) - 1)};
+}
+
+constexpr Element kInt8 = integer_element(8);
 constexpr Element kE4m3{ElementKind::floating, 8, 448.0f, 3, -6, 0x7F};
 constexpr Element kE5m2{ElementKind::floating, 8, 57344.0f, 2, -14, 0x7F, 0x7C};
 
@@ -36,7 +40,12 @@ struct NamedElement {
 // The same names as in qkernels/formats.py.
 constexpr NamedElement kElements[] = {
     {"int8", kInt8},
-    {"int4", {ElementKind::integer, 4, 7.0f}},
+    {"int7", integer_element(7)},
+    {"int6", integer_element(6)},
+    {"int5", integer_element(5)},
+    {"int4", integer_element(4)},
+    {"int3", integer_element(3)},
+    {"int2", integer_element(2)},
     {"nf4", {ElementKind::codebook, 4, 1.0f}},
     {"e4m3", kE4m3},
     {"e5m2", kE5m2},
@@ -134,6 +143,19 @@ QK_INLINE F round_integer(F value, const Element& e) {
 template <class F>
 QK_INLINE Bits<F> encode_integer(F value, const Element& e) {
   return bits_of(anchored_integer(value, e)) & ((1 << e.bits) - 1);
+}
+
+// With a zero point, the same two: `code - zero_point` as a float, and the code. Rounding comes before the
+// addition, or an odd zero point would send ties to odd.
+template <class F>
+QK_INLINE F round_integer(F value, F zero_point, const Element& e) {
+  const F clamped = min_of(max_of(value, (-e.max - 1.0f) - zero_point), e.max - zero_point);
+  return (clamped + kIntegerAnchor) - kIntegerAnchor;
+}
+
+template <class F>
+QK_INLINE Bits<F> encode_integer(F value, F zero_point, const Element& e) {
+  return bits_of(round_integer(value, zero_point, e) + (zero_point + kIntegerAnchor)) & ((1 << e.bits) - 1);
 }
 
 template <class F>

@@ -30,9 +30,9 @@ ScalarType data_dtype(const Element& element) {
   return element == kE5m2 ? ScalarType::Float8_e5m2 : ScalarType::Byte;
 }
 
-ScalarType scale_dtype(ScaleKind kind) {
-  if (kind == ScaleKind::fp32) return ScalarType::Float;
-  return kind == ScaleKind::e8m0 ? ScalarType::Byte : ScalarType::Float8_e4m3fn;
+ScalarType scale_dtype(const ScaleType& kind) {
+  if (kind.is_fp32()) return ScalarType::Float;
+  return kind.is_power_of_two() ? ScalarType::Byte : ScalarType::Float8_e4m3fn;
 }
 
 // float8 may also come as its bytes, for tools such as torch.library.opcheck that cannot handle it.
@@ -42,9 +42,9 @@ void expect_stored(const Call& call, const char* name, const Tensor& tensor, Sca
 }
 
 GivenScale read_given_scale(Call& call, const Tensor& scale, const Layout& layout) {
-  call.expect_dtype("scale", scale, layout.scale == ScaleKind::e8m0 ? ScalarType::Byte : ScalarType::Float);
+  call.expect_dtype("scale", scale, layout.scale.is_power_of_two() ? ScalarType::Byte : ScalarType::Float);
   if (scale.numel() == 1) return {call.read("scale", scale), false};
-  if (layout.scale == ScaleKind::e4m3) {
+  if (layout.scale.is_two_level()) {
     call.fail("scale has shape ", describe(scale.sizes()),
               "; above e4m3 block scales it is the tensor's one scale");
   }
@@ -71,13 +71,16 @@ Format parse_format(const Call& call, const std::string& key) {
   const auto* row =
       std::find_if(std::begin(kElements), std::end(kElements), [&](const auto& e) { return name == e.name; });
   const int64_t block_rows = parse_block(next()), block_cols = parse_block(next());
-  const int scale = position(next(), {"fp32", "e8m0", "e4m3"}),
-            rule = position(rest, {"floor", "rceil", "even", "ceil"});
-  if (row == std::end(kElements) || block_rows == 0 || block_cols == 0 || scale < 0 || rule < 0) {
+  const std::string_view scale_name = next();
+  const auto* scale = std::find_if(std::begin(kScales), std::end(kScales),
+                                   [&](const auto& s) { return scale_name == s.name; });
+  const int rule = position(rest, {"floor", "rceil", "even", "ceil"});
+  if (row == std::end(kElements) || block_rows == 0 || block_cols == 0 || scale == std::end(kScales) ||
+      rule < 0) {
     call.fail("'", key, "' is not a format key such as 'e2m1:1:32:e8m0:floor'; Format.key gives one");
   }
-  const Format format{row->element, block_rows, block_cols, ScaleKind{scale}, ScaleRule{rule}};
-  if (format.scale == ScaleKind::e8m0 && format.element.kind != ElementKind::floating &&
+  const Format format{row->element, block_rows, block_cols, scale->type, ScaleRule{rule}};
+  if (format.scale.is_power_of_two() && format.element.kind != ElementKind::floating &&
       (!(format.element == kInt8) || format.rule == ScaleRule::even)) {
     call.fail("the scale in '", key, "' has no meaning for ", name);
   }
@@ -103,9 +106,9 @@ Quantized read_quantized(Call& call, const char* name, const Tensor& data, const
   const std::string scale_name = name + std::string(".scale");
   expect_stored(call, scale_name.c_str(), scale, scale_dtype(format.scale));
   call.expect_shape(scale_name.c_str(), scale, {layout.row_blocks, layout.col_blocks});
-  Quantized q{layout, static_cast<const uint8_t*>(call.read(name, data)),
-              call.read(scale_name.c_str(), scale), nullptr};
-  if (format.scale == ScaleKind::e4m3) {
+  Quantized q{{static_cast<const uint8_t*>(call.read(name, data)), call.read(scale_name.c_str(), scale)},
+              layout};
+  if (format.scale.is_two_level()) {
     const std::string global_name = name + std::string(".global_scale");
     if (!global_scale || global_scale->numel() != 1)
       call.fail(global_name, " must be one value, since the scales are e4m3");
@@ -131,13 +134,13 @@ QuantizedTensors allocate_quantized(const Call& call, const Tensor& x, Cast& cas
   const Layout& layout = cast.layout;
   Shape shape = shape_of(x);
   if (layout.element.bits < 8) (shape.empty() ? shape.emplace_back() : shape.back()) = layout.row_bytes;
-  const bool has_global = layout.scale == ScaleKind::e4m3;
+  const bool has_global = layout.scale.is_two_level();
   Tensor data = call.empty(shape, data_dtype(layout.element));
   Tensor scale = call.empty({layout.row_blocks, layout.col_blocks}, scale_dtype(layout.scale));
   Tensor global_scale = call.empty(has_global ? Shape{} : Shape{0}, ScalarType::Float);
-  cast.data = static_cast<uint8_t*>(data.mutable_data_ptr());
-  cast.scale = scale.mutable_data_ptr();
-  cast.global_scale = has_global ? static_cast<float*>(global_scale.mutable_data_ptr()) : nullptr;
+  cast.out.data = static_cast<uint8_t*>(data.mutable_data_ptr());
+  cast.out.scale = scale.mutable_data_ptr();
+  cast.out.global_scale = has_global ? static_cast<float*>(global_scale.mutable_data_ptr()) : nullptr;
   return {std::move(data), std::move(scale), std::move(global_scale)};
 }
 
@@ -147,7 +150,7 @@ Call::Region input_region(const Cast& cast) {
 
 Call::Region scale_region(const Cast& cast) {
   const int64_t count = cast.given.per_block ? cast.layout.row_blocks * cast.layout.col_blocks : 1;
-  return {cast.given.data, cast.layout.scale == ScaleKind::e8m0 ? count : 4 * count};
+  return {cast.given.data, cast.layout.scale.is_power_of_two() ? count : 4 * count};
 }
 
 }  // namespace qk::ops

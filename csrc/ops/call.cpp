@@ -214,7 +214,7 @@ cpu::Device Call::cpu_device() {
       throw std::runtime_error("qkernels: torch could not run a kernel on its threads");
     }
   };
-  return {std::max<int64_t>(1, torch::stable::get_num_threads()), parallel, &cpu::active_kernels()};
+  return {std::max<int64_t>(1, torch::stable::get_num_threads()), parallel, cpu::active_isa()};
 }
 
 cuda::Device Call::cuda_device() const {

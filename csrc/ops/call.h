@@ -13,10 +13,11 @@
 #include <string>
 #include <vector>
 
-#include "cpu/backend.h"
+#include "cpu/runtime/backend.h"
 #include "cuda/backend.h"
-#include "formats/problems.h"
 #include "ops/text.h"
+#include "problems/cast.h"
+#include "problems/product.h"
 
 namespace qk::ops {
 

@@ -5,7 +5,7 @@
 
 #include <stdexcept>
 
-#include "cpu/backend.h"
+#include "cpu/runtime/backend.h"
 
 #ifndef QK_CUDA_ARCHS
 #define QK_CUDA_ARCHS ""

@@ -65,11 +65,11 @@ Tensor linear(const Tensor& x, const Tensor& w, std::optional<ScalarType> out_dt
   // One allocation for the three parts of the quantized x, each aligned as if it had its own.
   const int64_t data_bytes = round_up(p.m * cast.layout.row_bytes, 256);
   const int64_t scales =
-      round_up(cast.layout.row_blocks * cast.layout.col_blocks * scale_bytes(cast.layout.scale), 256);
-  p.x.data = cast.data = call.temporary(data_bytes + scales + 4);
-  p.x.scale = cast.scale = cast.data + data_bytes;
-  if (cast.layout.scale == ScaleKind::e4m3) {
-    p.x.global_scale = cast.global_scale = reinterpret_cast<float*>(cast.data + data_bytes + scales);
+      round_up(cast.layout.row_blocks * cast.layout.col_blocks * cast.layout.scale.bytes(), 256);
+  p.x.data = cast.out.data = call.temporary(data_bytes + scales + 4);
+  p.x.scale = cast.out.scale = cast.out.data + data_bytes;
+  if (cast.layout.scale.is_two_level()) {
+    p.x.global_scale = cast.out.global_scale = reinterpret_cast<float*>(cast.out.data + data_bytes + scales);
   }
   call.launch(cast);
   call.launch(p);

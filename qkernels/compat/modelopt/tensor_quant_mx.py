@@ -15,7 +15,7 @@ __all__ = ["Types", "convert_to_exmy", "fused_amax_convert"]
 
 
 class Types(IntEnum):
-    """Element and scale types. csrc/formats/modelopt.h has them in the same order."""
+    """Element and scale types. csrc/compat/modelopt/problems.h has them in the same order."""
 
     E4M3 = 0
     E5M2 = 1

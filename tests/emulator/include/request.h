@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "cpu/backend.h"
+#include "cpu/runtime/backend.h"
 #include "cuda/backend.h"
 
 namespace qk::emulator {

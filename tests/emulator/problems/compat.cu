@@ -1,6 +1,6 @@
 // The ModelOpt and TensorRT-LLM problems, for test_compat.py.
-#include "cuda/modelopt.h"
-#include "cuda/trtllm.h"
+#include "compat/modelopt/cuda.h"
+#include "compat/trtllm/cuda.h"
 #include "request.h"
 
 namespace qk::emulator {

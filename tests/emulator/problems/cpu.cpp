@@ -10,7 +10,7 @@ Device use_device(const Request& request) {
   const auto in_turn = [](int64_t count, Device::Work work, void* context) {
     while (count-- > 0) work(count, count + 1, context);
   };
-  return {request.integer("gpu.multiprocessors"), in_turn, &cpu::active_kernels()};
+  return {request.integer("gpu.multiprocessors"), in_turn, cpu::active_isa()};
 }
 
 int take_launch_count() { return 0; }

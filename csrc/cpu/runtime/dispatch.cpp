@@ -1,0 +1,109 @@
+// Chooses the instruction set, and what else depends on the processor.
+#include <atomic>
+#include <cstdlib>
+#include <stdexcept>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include "cpu/runtime/backend.h"
+
+namespace qk::cpu {
+
+namespace {
+
+struct Entry {
+  const char* name;
+  Isa isa;
+  bool is_supported;
+};
+
+// A cap allows its own row and those above it.
+std::vector<Entry> detect() {
+  std::vector<Entry> isas{{"scalar", Isa::scalar, true},
+                          {"neon", Isa::neon, false},
+                          {"avx2", Isa::avx2, false},
+                          {"avx512", Isa::avx512, false}};
+#if defined(__x86_64__)
+  unsigned a, b, c = 0, d;
+  __get_cpuid(1, &a, &b, &c, &d);  // Older compilers' builtin does not know F16C.
+  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2") &&
+        (c & bit_F16C)))
+    return isas;
+  isas[2].is_supported = true;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+    isas[3].is_supported = true;
+  }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas[1].is_supported = true;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  isas[1].is_supported = true;  // Every Apple silicon Mac has the dot product.
+#endif
+  return isas;
+}
+
+const std::vector<Entry>& isas() {
+  static const std::vector<Entry> detected = detect();
+  return detected;
+}
+
+const Entry* best_allowed() {
+  const char* setting = std::getenv("QKERNELS_CPU_ISA");
+  const std::string cap = setting && *setting ? setting : isas().back().name;
+  const Entry* best = nullptr;
+  for (const Entry& isa : isas()) {
+    if (isa.is_supported) best = &isa;
+    if (cap == isa.name) return best;
+  }
+  throw std::invalid_argument("QKERNELS_CPU_ISA is '" + cap + "'; it must be scalar, neon, avx2 or avx512");
+}
+
+std::atomic<const Entry*> chosen{nullptr};
+
+const Entry& active() {
+  if (!chosen) chosen = best_allowed();
+  return *chosen;
+}
+
+}  // namespace
+
+Isa active_isa() { return active().isa; }
+
+const char* isa() { return active().name; }
+
+std::string supported_isas() {
+  std::string names;
+  for (const Entry& isa : isas()) {
+    if (isa.is_supported) names += (names.empty() ? "" : ",") + std::string(isa.name);
+  }
+  return names;
+}
+
+void set_isa(const std::string& name) {
+  for (const Entry& isa : isas()) {
+    if (isa.is_supported && name == isa.name) return void(chosen = &isa);
+  }
+  throw std::invalid_argument("this processor cannot run '" + name + "'; it has " + supported_isas());
+}
+
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  // One stream is up to a fifth quicker on a Zen 5, and a fifth slower on a Zen 4.
+  static const bool is_zen5 = [] {
+    unsigned signature = 0, b, c, d;
+    __get_cpuid(1, &signature, &b, &c, &d);  // Older compilers' builtin does not know this family.
+    const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+    return __builtin_cpu_is("amd") && family == 0x1A;
+  }();
+  return is_zen5;
+#else
+  return false;
+#endif
+}
+
+}  // namespace qk::cpu
