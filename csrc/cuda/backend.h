@@ -12,14 +12,20 @@ struct Device {
 };
 
 int64_t scratch_bytes(const Cast& problem, const Device& device);
-int64_t scratch_bytes(const Dequantize& problem, const Device& device);
-int64_t scratch_bytes(const Product& problem, const Device& device);
 int64_t scratch_bytes(const FusedCast& problem, const Device& device);
+int64_t scratch_bytes(const Hadamard& problem, const Device& device);
+int64_t scratch_bytes(const Dequantize& problem, const Device& device);
+int64_t scratch_bytes(const Embedding& problem, const Device& device);
+int64_t scratch_bytes(const Product& problem, const Device& device);
+int64_t scratch_bytes(const GroupedProduct& problem, const Device& device);
 
 // These enqueue and return. A failed launch throws std::runtime_error.
 void run(const Cast& problem, const Device& device, void* scratch);
-void run(const Dequantize& problem, const Device& device, void* scratch);
-void run(const Product& problem, const Device& device, void* scratch);
 void run(const FusedCast& problem, const Device& device, void* scratch);
+void run(const Hadamard& problem, const Device& device, void* scratch);
+void run(const Dequantize& problem, const Device& device, void* scratch);
+void run(const Embedding& problem, const Device& device, void* scratch);
+void run(const Product& problem, const Device& device, void* scratch);
+void run(const GroupedProduct& problem, const Device& device, void* scratch);
 
 }  // namespace qk::cuda

@@ -11,8 +11,8 @@ from .program import Program, unwritten
 
 SOURCES = [
     "csrc/cuda/cast*.cu",
-    "csrc/cuda/dequantize.cu",
-    "csrc/cuda/fused.cu",
+    "csrc/cuda/cast/dequantize.cu",
+    "csrc/cuda/cast/fused.cu",
     "tests/emulator/problems/casts.cu",
     "tests/emulator/problems/division.cu",
 ]

@@ -5,8 +5,8 @@ import math
 from .program import Program, unwritten
 
 SOURCES = [
-    "csrc/cuda/product.cu",
-    "csrc/cuda/product_plan.cpp",
+    "csrc/cuda/gemm/product.cu",
+    "csrc/cuda/gemm/product_plan.cpp",
     "csrc/cuda/product_st*.cu",
     "csrc/cuda/product_tiled*.cu",
     "tests/emulator/problems/product.cu",

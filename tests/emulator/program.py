@@ -20,7 +20,7 @@ from qkernels.extension.toolchain import find_cuda
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build" / "emulator"
-RUNTIME = ("csrc/cuda/launch.cu", "tests/emulator/runtime/*.cpp")
+RUNTIME = ("csrc/cuda/common/launch.cu", "tests/emulator/runtime/*.cpp")
 
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 NINJA_RULES = """

@@ -210,7 +210,7 @@ def test_integer_division_is_exact_up_to_63_bits(cast_program):
 )
 def test_planted_bug_is_caught(cast_program, name, file, right, wrong, case, failure):
     check_cast(cast_program, case)
-    rebuilt = ["csrc/cuda/cast_tensor.cu"] if file == "reduce.cuh" else None
+    rebuilt = ["csrc/cuda/cast/tensor_maxima.cu"] if file == "reduce.cuh" else None
     with (
         cast_program.with_bug(name, f"csrc/cuda/{file}", right, wrong, rebuilt) as broken,
         pytest.raises(failure[0], match=failure[1]),

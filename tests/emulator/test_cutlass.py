@@ -26,7 +26,7 @@ def program():
     sources = ["tests/emulator/problems/layouts.cu", "tests/emulator/problems/cutlass.cu"]
     # CUTLASS names device intrinsics in templates that are never instantiated here.
     flags = dict.fromkeys(sources, f"-isystem {headers} -O0 -g0 -fno-sanitize=all -fpermissive")
-    with Program("cutlass", [*sources, "csrc/cuda/product_plan.cpp"], flags=flags) as built:
+    with Program("cutlass", [*sources, "csrc/cuda/gemm/product_plan.cpp"], flags=flags) as built:
         yield built
 
 

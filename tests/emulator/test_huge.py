@@ -53,7 +53,7 @@ def test_casts(cast_program, format, cols, kernel):
 
 
 def test_a_planted_32_bit_index_is_caught(cast_program):
-    bug = cast_program.with_bug("narrow", "csrc/cuda/dequantize.cu", "int64_t{blockIdx.x}", "blockIdx.x")
+    bug = cast_program.with_bug("narrow", "csrc/cuda/cast/dequantize.cu", "int64_t{blockIdx.x}", "blockIdx.x")
     with bug, pytest.raises(AssertionError, match="dequantized"):
         check_casts(bug, "int4_rows", 4099, "general")
 

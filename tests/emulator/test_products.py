@@ -207,7 +207,7 @@ def test_int32_output_rounds_and_saturates(program, m):
 
 # ---- Planted bugs
 
-TILED = "csrc/cuda/product_tiled.cu"
+TILED = "csrc/cuda/gemm/gemm.cu"
 BUGS = {
     "fragment": (
         TILED,

@@ -2,9 +2,9 @@
 // of floats.
 #include "compat/modelopt/cuda.h"
 
-#include "cuda/divider.h"
-#include "cuda/reduce.cuh"
-#include "cuda/vector_io.cuh"
+#include "cuda/common/divider.h"
+#include "cuda/common/reduce.cuh"
+#include "cuda/common/vector_io.cuh"
 
 namespace qk::cuda {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
-#include "cuda/fused_row.cuh"
-#include "cuda/vector_io.cuh"
+#include "cuda/cast/row_function.cuh"
+#include "cuda/common/vector_io.cuh"
 
 namespace qk::cuda {
 namespace {

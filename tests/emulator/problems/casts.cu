@@ -1,5 +1,5 @@
 // Cast, Dequantize and FusedCast, and the plans behind them.
-#include "cuda/cast_plan.h"
+#include "cuda/cast/cast_plan.h"
 #include "problems/parse.h"
 
 namespace qk::cuda {

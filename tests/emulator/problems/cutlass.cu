@@ -16,7 +16,7 @@ int SmId();  // Named by kernels for other architectures, and declared only for 
 #define __CUDACC_VER_MAJOR__ (CUDART_VERSION / 1000)
 #define __CUDACC_VER_MINOR__ (CUDART_VERSION % 1000 / 10)
 #define CUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL
-#include "cuda/product_cutlass.cuh"
+#include "cuda/gemm/gemm_cutlass.cuh"
 
 namespace qk::emulator {
 namespace {

@@ -1,6 +1,6 @@
 // The two shortcuts that replace division in the cast kernels, beside the division that they replace.
-#include "cuda/cast_scale.cuh"
-#include "cuda/divider.h"
+#include "cuda/cast/scales.cuh"
+#include "cuda/common/divider.h"
 #include "request.h"
 
 namespace qk::cuda {

@@ -1,7 +1,7 @@
 // Small kernels, right and wrong, with which test_emulator.py tests the emulator itself.
-#include "cuda/activation.cuh"
-#include "cuda/dense.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/common/activation.cuh"
+#include "cuda/common/dense.cuh"
+#include "cuda/common/launch.cuh"
 #include "request.h"
 
 namespace qk::cuda {

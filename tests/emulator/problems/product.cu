@@ -1,5 +1,5 @@
 // qk.linear's operator, and the plan that it follows.
-#include "cuda/product.h"
+#include "cuda/gemm/kernels.h"
 
 #include "problems/parse.h"
 

@@ -1,12 +1,12 @@
 // Tensor cores, ldmatrix and cp.async, each as unforgiving as the hardware is allowed to be.
-#include "cuda/ptx.cuh"
+#include "cuda/common/ptx.cuh"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <vector>
 
-#include "cuda/launch.cuh"
+#include "cuda/common/launch.cuh"
 #include "formats/dtype.h"
 #include "fragments.h"
 #include "runtime/machine.h"

@@ -1,0 +1,181 @@
+// The product for few rows of x, which is bound by reading w.
+//
+// A block owns 32 or 64 rows of w and 8 or 16 rows of x. Its eight warps each take every eighth step along k,
+// for all of those rows, and add up their sums at the end. Both operands go from global memory to registers,
+// one step ahead of their use, which keeps 32 KB of w in flight on a multiprocessor with no barrier in the
+// loop. x is read again by every block, from L2.
+#include <algorithm>
+
+#include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/weights.cuh"
+
+namespace qk::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+
+// Two fp16 values as two pairs of bf16 that add up to them exactly.
+__device__ __forceinline__ void split_halves(uint32_t word, uint32_t& high, uint32_t& low) {
+  const float2 v = unpack_pair<__half>(word);
+  const uint32_t first = bit_cast<uint32_t>(v.x), second = bit_cast<uint32_t>(v.y);
+  // A finite remainder is below 256. That of Inf is NaN, which fminf drops.
+  const float first_rest = fminf(v.x - bit_cast<float>(first & 0xFFFF0000u), 256.0f);
+  const float second_rest = fminf(v.y - bit_cast<float>(second & 0xFFFF0000u), 256.0f);
+  high = __byte_perm(first, second, 0x7632);
+  low = __byte_perm(bit_cast<uint32_t>(first_rest), bit_cast<uint32_t>(second_rest), 0x7632);
+}
+
+// Setting up reads these one after another. Asking for all of them first makes that one trip to memory.
+__device__ __forceinline__ void prefetch_constants(const Operands& op, int64_t w_row) {
+  const Quantized& w = op.problem.w;
+  const Dense& bias = op.problem.bias;
+  const int64_t row = min_of(w_row, op.w.rows - 1);
+  if (bias.data != nullptr) ptx::prefetch(static_cast<const uint8_t*>(bias.data) + row * size_of(bias.dtype));
+  if (!is_blocked(w.layout)) {
+    ptx::prefetch(static_cast<const uint8_t*>(w.scale) + op.w.blocks.at(row, 0) * w.layout.scale.bytes());
+  }
+  if (w.layout.scale.is_two_level()) ptx::prefetch(w.global_scale);
+  if (w.layout.element.kind == ElementKind::codebook) ptx::prefetch(kNf4.value + threadIdx.x % 16);
+}
+
+template <class Weights, int kXRows, int kWRows, bool kHalfX>
+__global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __grid_constant__ Operands op) {
+  using Core = typename Weights::Core;
+  using Accumulator = typename Core::Accumulator;
+  constexpr int kGroups = kXRows / 8, kWTiles = kWRows / 16, kXVectors = Weights::kXVectors;
+  constexpr uint32_t kStride = kWarps * kQuad;
+  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const TileOrigin tile(op, {kXRows, kWRows});
+  const uint32_t chunks = op.plan.chunks;
+
+  using Reader = typename Weights::template Reader<2 * kWTiles>;
+  struct Step {
+    typename Reader::Chunks w;
+    uint4 x[kGroups][kXVectors];
+  };
+  Reader reader(op, tile.w_row, 0);
+  const uint4* x_rows[kGroups];
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    const int64_t row = min_of(tile.x_row + 8 * group + lane / kQuad, op.x.rows - 1);
+    x_rows[group] = reinterpret_cast<const uint4*>(op.x.data + row * op.x.pitch);
+  }
+
+  // A chunk past the end repeats the last one until it is masked.
+  Step next;
+  const auto fetch = [&](uint32_t first) {
+    const uint32_t chunk = min_of(first + lane % kQuad, chunks - 1);
+    reader.fetch(chunk, next.w);
+#pragma unroll
+    for (int i = 0; i < kGroups * kXVectors; ++i) {
+      next.x[i / kXVectors][i % kXVectors] =
+          __ldg(x_rows[i / kXVectors] + size_t{chunk} * kXVectors + i % kXVectors);
+    }
+  };
+
+  Accumulator sums[kWTiles][kGroups][4] = {};
+  const auto multiply = [&](const Step& step) {
+    reader.prepare(step.w);
+#pragma unroll
+    for (int j = 0; j < kXVectors; ++j) {
+      uint32_t x[kGroups][4];
+      [[maybe_unused]] uint32_t low[kGroups][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kGroups; ++i) {
+        x[i / 4][i % 4] = word_of(step.x[i / 4][j], i % 4);
+        if constexpr (kHalfX) split_halves(x[i / 4][i % 4], x[i / 4][i % 4], low[i / 4][i % 4]);
+      }
+#pragma unroll
+      for (int t = 0; t < kWTiles; ++t) {
+        uint32_t a[2][4];
+        fragments(reader, step.w, t, j, a);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          Core::add(sums[t][group], a, x[group]);
+          if constexpr (kHalfX) Core::add(sums[t][group], a, low[group]);
+        }
+      }
+    }
+  };
+
+  if (threadIdx.x < kWRows) prefetch_constants(op, tile.w_row + threadIdx.x);
+  uint32_t first = warp * kQuad;
+  if (first < chunks) fetch(first);
+  const int shift = pair_shift(op);
+  Column<Accumulator> column(op, tile.x_row >> shift, tile.w_row + threadIdx.x % kWRows);
+  Weights::build_tables(op, tile.w_row, kWRows);
+  __syncthreads();
+
+#pragma unroll 1
+  for (; first < chunks; first += kStride) {
+    const Step current = masked(next, first + lane % kQuad < chunks);
+    if (first + kStride < chunks) fetch(first + kStride);
+    multiply(current);
+  }
+
+  // The partial sums, [warp][row of x][row of w], take the tables' place.
+  constexpr int kPitch = kWRows + 4;
+  __syncthreads();
+  Accumulator* partial = shared_memory<Accumulator>();
+#pragma unroll
+  for (int i = 0; i < kWTiles * kGroups; ++i) {
+    const int t = i / kGroups, group = i % kGroups;
+    stash(partial + (warp * kXRows + 8 * group) * kPitch + 16 * t, kPitch, sums[t][group]);
+  }
+  __syncthreads();
+
+  const int rows = min_of<int64_t>(kXRows, op.x.rows - tile.x_row) >> shift;
+#pragma unroll 1
+  for (int row = threadIdx.x / kWRows; row < rows; row += kThreads / kWRows) {
+    const float factor = x_factor(op, (tile.x_row >> shift) + row);
+    const Accumulator* from = partial + (row << shift) * kPitch + threadIdx.x % kWRows;
+    Accumulator sum = 0;
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w, from += kXRows * kPitch)
+      sum += shift == 0 ? from[0] : from[0] + from[kPitch];
+    column.store(row, sum, factor);
+  }
+  column.repair();
+}
+
+template <class Weights, bool kLarge, bool kHalfX>
+void launch_tile(const Operands& op, const Device& device) {
+  constexpr Tile kTile = kGemvTiles[kLarge];
+  constexpr size_t kShared = std::max(Weights::kSharedBytes, kWarps * kTile.x_rows * (kTile.w_rows + 4) * 4);
+  launch("gemv", gemv_kernel<Weights, kTile.x_rows, kTile.w_rows, kHalfX>,
+         {tile_count(op, kTile), kThreads, kShared}, device, op);
+}
+
+template <class Weights, bool kHalfX = false>
+void launch_gemv(const Operands& op, const Device& device) {
+  op.plan.large ? launch_tile<Weights, true, kHalfX>(op, device)
+                : launch_tile<Weights, false, kHalfX>(op, device);
+}
+
+}  // namespace
+
+void run_gemv(const Operands& op, const Device& device) {
+  switch (op.plan.math) {
+    case Math::int8:
+      return launch_gemv<Direct<Math::int8>>(op, device);
+    case Math::e4m3:
+      return launch_gemv<Direct<Math::e4m3>>(op, device);
+    case Math::e5m2:
+      return launch_gemv<Direct<Math::e5m2>>(op, device);
+    case Math::bfloat:
+      return launch_gemv<Direct<Math::bfloat>>(op, device);
+    default:
+      return with_decoder(op.problem.w.layout, [&](auto decoder) {
+        using Weights = decltype(decoder);
+        [[maybe_unused]] const bool half =
+            op.plan.x == PackAs::none && op.problem.x_dense.dtype == DType::float16;
+        if constexpr (is_light(Weights::kCodeBits)) {
+          if (half) return launch_gemv<Weights, true>(op, device);
+        }
+        launch_gemv<Weights>(op, device);
+      });
+  }
+}
+
+}  // namespace qk::cuda
