@@ -67,9 +67,8 @@ def _refuse_tangents(*tensors: Tensor | None) -> None:
 
 
 def _quantized(parts: tuple[Tensor, Tensor, Tensor], format: Format, x: Tensor) -> QTensor:
-    data, scale, global_scale = parts
     tail = tuple(x.shape[-1:]) if format.bits < 8 else None
-    return wrap(data, scale, global_scale if format.scale == "e4m3" else None, format, x.dtype, tail)
+    return wrap(parts[: len(format.parts)], format, x.dtype, tail)
 
 
 def _check_writable(name: str, tensor: Tensor, x: Tensor) -> None:

@@ -214,9 +214,7 @@ class Linear(torch.nn.Linear):
         # stays right whoever replaces them: .to(), load_state_dict(assign=True), export or functional_call.
         buffers: dict[str, Any] = self._buffers
         return wrap(
-            buffers["weight_data"],
-            buffers["weight_scale"],
-            buffers["weight_global_scale"],
+            tuple(buffers[f"weight_{name}"] for name in self.weight_format.parts),
             self.weight_format,
             self._dtype,
             self._tail,

@@ -126,7 +126,8 @@ def misuse_qtensor(name):
     x = torch.ones(3, 70)
     good = qk.quantize(x, name)
     changes = [(part, wrong) for part in ("data", "scale") for wrong in wrong_tensors(getattr(good, part))]
-    changes += [("global_scale", wrong) for wrong in (None, *wrong_tensors(torch.ones(())))]
+    if good.global_scale is not None:
+        changes += [("global_scale", wrong) for wrong in (None, *wrong_tensors(torch.ones(())))]
     changes += [("format", format) for format in qk.FORMATS.values()]
     for part, wrong in changes:
         q = qk.quantize(x, name)
