@@ -7,8 +7,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("cases", "checks")
-
 # The backend fixture is the same for every example of a test, so hypothesis need not reset it.
 settings.register_profile(
     "seeded",

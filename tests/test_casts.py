@@ -4,11 +4,21 @@ import functools
 
 import pytest
 import torch
-from cases import CASTS, DTYPES, FORMATS, LARGE_CASTS, VALUES, CastCase, on_threads, place, random_bits
-from checks import assert_same_bits
 
 import qkernels as qk
 from qkernels import Format, QTensor, reference
+from qkernels.testing.cases import (
+    CASTS,
+    DTYPES,
+    FORMATS,
+    LARGE_CASTS,
+    VALUES,
+    CastCase,
+    on_threads,
+    place,
+    random_bits,
+)
+from qkernels.testing.checks import assert_same_bits
 
 
 @functools.lru_cache(maxsize=1)

@@ -6,22 +6,21 @@ import re
 import pytest
 import torch
 
-from qkernels import QTensor, functional, info
-from qkernels.cli import check_cases, main
+import qkernels as qk
+from qkernels import QTensor, info
+from qkernels.cli import main
+from qkernels.testing import selection
 
 
 @pytest.fixture
 def few_cases(monkeypatch):
-    all_cases = check_cases.all_cases
+    trials = selection.trials
 
-    def first_of_each_group(large):
-        groups = itertools.groupby(
-            sorted(all_cases(large), key=lambda case: case.group), lambda case: case.group
-        )
-        return [case for _, cases in groups for case in itertools.islice(cases, 2)]
+    def first_of_each_group(gpu):
+        groups = itertools.groupby(sorted(trials(gpu), key=lambda t: t.group), lambda t: t.group)
+        return [trial for _, group in groups for trial in itertools.islice(group, 2)]
 
-    monkeypatch.setattr(check_cases, "_FORMATS", check_cases._FORMATS[:1])
-    monkeypatch.setattr(check_cases, "all_cases", first_of_each_group)
+    monkeypatch.setattr(selection, "trials", first_of_each_group)
 
 
 def test_everything_passes_on_every_backend(capsys, set_threads):
@@ -44,21 +43,33 @@ def nudge(result):
     return result
 
 
-@pytest.mark.parametrize("name", ["quantize", "fake_quantize", "linear", "rms_norm_quantize", "glu_quantize"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "quantize",
+        "fake_quantize",
+        "linear",
+        "rms_norm_quantize",
+        "glu_quantize",
+        "hadamard",
+        "embedding",
+        "grouped_linear",
+    ],
+)
 def test_one_wrong_value_is_reported(name, few_cases, monkeypatch, capsys):
-    right = getattr(functional, name)
-    monkeypatch.setattr(functional, name, lambda *args, **kwargs: nudge(right(*args, **kwargs)))
+    right = getattr(qk, name)
+    monkeypatch.setattr(qk, name, lambda *args, **kwargs: nudge(right(*args, **kwargs)))
     assert main(["check", "--device", "cpu"]) == 1
     output = capsys.readouterr().out
     assert set(re.findall(r"^  (\w+) +\d+ of \d+ FAILED", output, re.MULTILINE)) == {name}
-    assert re.search(rf"! {name}, .*int8 float32.*: 1 of \d+ values are wrong", output)
+    assert re.search(rf"! {name}, \S+: \w+: 1 of \d+ wrong", output)
 
 
 def test_a_failed_launch_is_reported_and_the_rest_still_runs(few_cases, monkeypatch, capsys):
-    def broken(*args):
+    def broken(**inputs):
         raise RuntimeError("no kernel image\nis available")
 
-    monkeypatch.setattr(functional, "linear", broken)
+    monkeypatch.setattr(qk, "linear", broken)
     assert main(["check", "--device", "cpu"]) == 1
     output = capsys.readouterr().out
     assert ": no kernel image\n" in output

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from cases import FusedCase, ProductCase
-from checks import assert_same_bits, check_fused, check_product
 
 from qkernels import reference
+from qkernels.testing.cases import FusedCase, ProductCase
+from qkernels.testing.checks import assert_same_bits, check_fused, check_product
 
 
 @pytest.mark.parametrize("wrong", [[-0.0, math.nan], [1e-45, math.nan], [0, math.inf], [math.nan, math.nan]])

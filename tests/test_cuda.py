@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from calls import CALLS
-from checks import assert_same_bits, check_product
 from torch.utils import _pytree as pytree
 
 import qkernels as qk
 from qkernels import reference
+from qkernels.testing.checks import assert_same_bits, check_product
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from cases import DTYPES, FORMATS, CastCase, ProductCase
-from checks import assert_same_bits, check_product
 
 import qkernels as qk
 from qkernels import Format, QTensor, reference
+from qkernels.testing.cases import DTYPES, FORMATS, CastCase, ProductCase
+from qkernels.testing.checks import assert_same_bits, check_product
 
 FLOAT_MAX = torch.finfo(torch.float32).max
 

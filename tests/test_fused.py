@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cases import FUSED, LARGE_FUSED, FusedCase, on_threads
-from checks import assert_same_bits, check_fused
 
 import qkernels as qk
+from qkernels.testing.cases import FUSED, LARGE_FUSED, FusedCase, on_threads
+from qkernels.testing.checks import assert_same_bits, check_fused
 
 
 @pytest.mark.parametrize("case", FUSED + LARGE_FUSED, ids=str)

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from cases import DTYPES, FORMATS, CastCase, ProductCase
-from checks import ACTIVATIONS, assert_same_bits
 
 import qkernels as qk
 from qkernels import reference
+from qkernels.testing.cases import DTYPES, FORMATS, CastCase, ProductCase
+from qkernels.testing.checks import ACTIVATIONS, assert_same_bits
 
 
 def gradients(out, *inputs):

@@ -23,6 +23,7 @@ PYTHON_LAYERS = [
     {"model"},
     {"compat"},
     {"__init__"},
+    {"testing"},
     {"cli"},
     {"__main__"},
 ]
@@ -97,5 +98,5 @@ def test_only_the_operators_see_torch_or_python():
 
 
 def test_the_reference_shares_no_code_with_the_kernels():
-    used = {part_of(target) for source, target in python_imports() if source.name == "reference.py"}
-    assert used == {"formats", "qtensor"}
+    used = {part_of(target) for source, target in python_imports() if part_of(source) == "reference"}
+    assert used == {"formats", "qtensor", "reference"}

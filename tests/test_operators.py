@@ -5,10 +5,10 @@ import io
 import pytest
 import torch
 from calls import CALLS, record
-from checks import assert_same_bits
 from torch.utils import _pytree as pytree
 
 import qkernels as qk
+from qkernels.testing.checks import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from cases import DTYPES, LARGE_PRODUCTS, PRODUCTS, CastCase, ProductCase, on_threads, place
-from checks import assert_same_bits, check_product
 
 import qkernels as qk
 from qkernels import QTensor, reference
+from qkernels.testing.cases import DTYPES, LARGE_PRODUCTS, PRODUCTS, CastCase, ProductCase, on_threads, place
+from qkernels.testing.checks import assert_same_bits, check_product
 
 
 def check_linear(case, device):

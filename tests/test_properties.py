@@ -3,13 +3,22 @@
 import contextlib
 
 import torch
-from cases import DTYPES, INTEGERS_OF_SIZE, SCALES, VALUES, given_scale, on_threads, random_bits, sample
-from checks import assert_same_bits, check_fused, check_product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qkernels as qk
 from qkernels import Format, QTensor, reference
+from qkernels.testing.cases import (
+    DTYPES,
+    INTEGERS_OF_SIZE,
+    SCALES,
+    VALUES,
+    given_parts,
+    on_threads,
+    random_bits,
+    sample,
+)
+from qkernels.testing.checks import assert_same_bits, check_fused, check_product
 
 
 def valid_formats(block):
@@ -69,7 +78,7 @@ def draw_values(draw, shape, dtype, generator):
 @given(st.data(), formats, shapes, dtypes, st.sampled_from([None, None, *SCALES]), generators, thread_counts)
 def test_casts_match_the_reference(device, data, format, shape, dtype, scale, generator, threads):
     inputs = {"x": draw_values(data.draw, shape, dtype, generator), "format": format}
-    inputs["scale"] = given_scale(scale, format, shape, generator)
+    inputs |= given_parts(scale, format, shape, generator)
     out = laid_out(data.draw, torch.zeros(shape, dtype=dtype), device)
     on_threads(qk.fake_quantize, threads)(**all_laid_out(data.draw, inputs, device), out=out)
     assert_same_bits(out, reference.fake_quantize(**inputs))
@@ -124,8 +133,8 @@ def test_int8_products_of_any_bits_are_exact(device, data, m, n, k, dtype, gener
 @given(st.data(), st.sampled_from(["rms_norm", "layer_norm", "glu"]), formats, shapes, dtypes, generators)
 def test_fused_casts_are_within_their_bound(device, data, function, format, shape, dtype, generator):
     x, other = (sample(shape, dtype, "normal", generator) for _ in range(2))
-    scale = given_scale(data.draw(st.sampled_from([None, None, "one", "each"])), format, shape, generator)
-    inputs = {"format": format, "scale": scale}
+    parts = given_parts(data.draw(st.sampled_from([None, None, "one", "each"])), format, shape, generator)
+    inputs = {"format": format, **parts}
     if function == "glu":
         inputs.update(gate=x, up=other, activation=data.draw(st.sampled_from(["relu", "gelu", "silu"])))
     else:

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cases import CastCase
-from checks import assert_same_bits
 from torch.utils import _pytree as pytree
 
 import qkernels as qk
 from qkernels import QTensor
+from qkernels.testing.cases import CastCase
+from qkernels.testing.checks import assert_same_bits
 
 
 @pytest.fixture(params=["int8", "fp8_block", "int4", "mxfp6", "nvfp4", "e3m2_1x5"])

@@ -8,11 +8,11 @@ import gfloat.formats
 import numpy as np
 import pytest
 import torch
-from cases import random_bits
-from checks import assert_same_bits
 
 import qkernels as qk
 from qkernels import Format, QTensor, reference
+from qkernels.testing.cases import random_bits
+from qkernels.testing.checks import assert_same_bits
 
 GFLOAT = {
     name: getattr(gfloat.formats, f"format_info_ocp_{name}")

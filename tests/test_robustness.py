@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 from calls import CALLS
-from cases import CastCase, ProductCase, on_threads
-from checks import assert_same_bits
 from torch.utils import _pytree as pytree
 
 import qkernels as qk
 from qkernels import reference
+from qkernels.testing.cases import CastCase, ProductCase, on_threads
+from qkernels.testing.checks import assert_same_bits
 
 TESTS = Path(__file__).parent
 

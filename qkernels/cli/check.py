@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ..extension import native
 
@@ -58,28 +57,27 @@ def _using(isa: str | None) -> Iterator[None]:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from . import check_cases
+    from ..testing import selection
 
     start = time.monotonic()
     backends = _backends(args.device)
     done: dict[Backend, Counter[str]] = {backend: Counter() for backend in backends}
     failures: dict[Backend, list[tuple[str, str]]] = {backend: [] for backend in backends}
-    cases = check_cases.all_cases(large=any(backend.isa is None for backend in backends))
-    for case in tqdm(cases, desc="Checking", unit=" cases", leave=False, disable=None):
+    trials = selection.trials(gpu=any(backend.isa is None for backend in backends))
+    for trial in tqdm(trials, desc="Checking", unit=" cases", leave=False, disable=None):
         with _using("scalar"):
-            judge = case.make_judge()
+            judge = trial.make_judge()
         for backend in backends:
-            if case.gpu_only and backend.isa is not None:
+            if trial.gpu_only and backend.isa is not None:
                 continue
-            done[backend][case.group] += 1
+            done[backend][trial.group] += 1
             try:
                 with _using(backend.isa):
-                    result = case.kernel(*check_cases.copy_to(case.arguments, backend.device))
-                problem = judge(pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, result))
-            except (RuntimeError, ValueError) as error:  # A launch that fails is a finding like any other.
+                    result = trial.kernel(**trial.case.inputs(backend.device))
+                judge(result)
+            except (AssertionError, RuntimeError, ValueError) as error:  # A failed launch is a finding too.
                 problem = str(error).strip().partition("\n")[0]
-            if problem:
-                failures[backend].append((case.group, f"{case.group}, {case.name}: {problem}"))
+                failures[backend].append((trial.group, f"{trial.group}, {trial.case}: {problem}"))
 
     for backend in backends:
         print(backend.name)

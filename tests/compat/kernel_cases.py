@@ -1,12 +1,13 @@
-"""Cases for the ModelOpt and TensorRT-LLM kernels, as in cases.py. The CUDA emulator runs them too."""
+"""Cases for the ModelOpt and TensorRT-LLM kernels. The CUDA emulator runs them too."""
 
 import dataclasses
 import itertools
 import math
 
 import torch
-from cases import DTYPES, VALUES, Case, sample
-from checks import assert_between, assert_same_bits, unfused
+
+from qkernels.testing.cases import DTYPES, VALUES, Case, sample
+from qkernels.testing.checks import assert_between, assert_same_bits, unfused
 
 from . import formulas
 

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from cases import on_threads
-from checks import assert_same_bits
 
 from qkernels.compat import modelopt
 from qkernels.extension import native
+from qkernels.testing.cases import on_threads
+from qkernels.testing.checks import assert_same_bits
 
 from . import formulas
 from .kernel_cases import BLOCKS, FAKE, NIBBLES, BlockCase, FakeCase, NibbleCase

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import assert_same_bits
 
 from qkernels.compat import modelopt
+from qkernels.testing.checks import assert_same_bits
 
 
 def test_install_without_modelopt(monkeypatch):

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 import torch
-from checks import ACTIVATIONS, assert_between, assert_same_bits
 
 from qkernels.compat.paddle import check_fp8_support, fp8_fp8_half_gemm_fused
+from qkernels.testing.checks import ACTIVATIONS, assert_between, assert_same_bits
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 

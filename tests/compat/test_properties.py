@@ -1,8 +1,9 @@
 """Seeded property tests: runs, blocks and rows that start anywhere in a vector or a thread's share."""
 
-from cases import DTYPES, VALUES
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from qkernels.testing.cases import DTYPES, VALUES
 
 from . import formulas, test_modelopt, test_trtllm
 from .kernel_cases import BlockCase, FakeCase, NibbleCase, RowCase

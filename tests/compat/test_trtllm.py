@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from cases import DTYPES, VALUES, CastCase, on_threads
-from checks import assert_same_bits
 
 from qkernels.compat import trtllm
+from qkernels.testing.cases import DTYPES, VALUES, CastCase, on_threads
+from qkernels.testing.checks import assert_same_bits
 
 from . import formulas
 from .kernel_cases import ROWS, RowCase

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from cases import random_bits
-from checks import assert_same_bits
 
 from qkernels.compat.trtllm import smooth_quant_gemm
+from qkernels.testing.cases import random_bits
+from qkernels.testing.checks import assert_same_bits
 
 
 def operands(shape, n, per_token, per_channel):

@@ -3,9 +3,9 @@
 import math
 
 import torch
-from cases import matrix_shape, place
 
 from qkernels import QTensor
+from qkernels.testing.cases import matrix_shape, place
 
 from .program import Program, unwritten
 

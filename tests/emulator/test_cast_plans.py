@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from cases import DTYPES
 
 from qkernels import FORMATS, Format
+from qkernels.testing.cases import DTYPES
 
 from . import casts
 from .program import Gpu

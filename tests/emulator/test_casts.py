@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 
-import cases
 import pytest
 import torch
-from cases import DTYPES, CastCase
-from checks import assert_same_bits
 
 from qkernels import FORMATS, QTensor, reference
+from qkernels.testing import cases
+from qkernels.testing.cases import DTYPES, CastCase
+from qkernels.testing.checks import assert_same_bits
 
 from . import casts
 from .program import AMPERE, HOPPER, Fault, Gpu, unwritten

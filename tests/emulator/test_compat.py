@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from cases import DTYPES, VALUES, CastCase, matrix_shape
-from checks import assert_same_bits
 from compat import formulas
 from compat.kernel_cases import BLOCKS, FAKE, NIBBLES, ROWS, FakeCase
+
+from qkernels.testing.cases import DTYPES, VALUES, CastCase, matrix_shape
+from qkernels.testing.checks import assert_same_bits
 
 from .program import Program, unwritten
 

@@ -7,11 +7,10 @@ import dataclasses
 import itertools
 import math
 
-import cases
-import checks
 import pytest
 
 import qkernels as qk
+from qkernels.testing import cases, checks
 
 from . import test_casts, test_fused, test_products
 from .program import SANITIZERS, Fault, Gpu, Program, Toolchain

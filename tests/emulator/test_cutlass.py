@@ -2,13 +2,13 @@
 
 import math
 
-import checks
 import pytest
 import torch
-from cases import ProductCase
 
 import qkernels as qk
 from qkernels.extension.kernels import find_cutlass
+from qkernels.testing import checks
+from qkernels.testing.cases import ProductCase
 
 from .program import Gpu, Program, unwritten
 

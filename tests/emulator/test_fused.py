@@ -2,11 +2,12 @@
 
 import itertools
 
-import cases
 import pytest
 import torch
-from cases import DTYPES, FusedCase
-from checks import assert_same_bits, check_fused
+
+from qkernels.testing import cases
+from qkernels.testing.cases import DTYPES, FusedCase
+from qkernels.testing.checks import assert_same_bits, check_fused
 
 from . import casts
 from .program import ADA, AMPERE, HOPPER, Gpu

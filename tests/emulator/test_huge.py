@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 import torch
-from cases import FORMATS, CastCase, FusedCase, ProductCase
-from checks import assert_same_bits, check_fused, check_product
 
 from qkernels import reference
+from qkernels.testing.cases import FORMATS, CastCase, FusedCase, ProductCase
+from qkernels.testing.checks import assert_same_bits, check_fused, check_product
 
 from . import casts, products
 from .program import Gpu, Tail, unwritten

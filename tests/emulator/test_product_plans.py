@@ -1,10 +1,10 @@
 """Which kernel a product gets on real cards, and what is staged for it."""
 
-import cases
 import pytest
 import torch
 
 import qkernels as qk
+from qkernels.testing import cases
 
 from .products import build
 from .program import Gpu

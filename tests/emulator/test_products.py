@@ -4,13 +4,12 @@ import dataclasses
 import itertools
 import math
 
-import cases
-import checks
 import pytest
 import torch
-from cases import ProductCase
 
 import qkernels as qk
+from qkernels.testing import cases, checks
+from qkernels.testing.cases import ProductCase
 
 from .products import build, linear
 from .program import ADA, AMPERE, HOPPER, Gpu
