@@ -7,11 +7,11 @@
 
 namespace qk::cpu {
 
-QK_REGISTER_KERNEL(modelopt::FakeCast);
-QK_REGISTER_KERNEL(modelopt::Pack);
-QK_REGISTER_KERNEL(modelopt::Unpack);
-QK_REGISTER_KERNEL(modelopt::BlockCast);
-QK_REGISTER_KERNEL(trtllm::TensorCast);
-QK_REGISTER_KERNEL(trtllm::RowCast);
+QK_REGISTER_PLAN(modelopt::FakeCast, ElementwisePlan<modelopt::FakeCast, fake_cast_any>);
+QK_REGISTER_PLAN(modelopt::Pack, ElementwisePlan<modelopt::Pack, pack_nibbles>);
+QK_REGISTER_PLAN(modelopt::Unpack, ElementwisePlan<modelopt::Unpack, unpack_nibbles>);
+QK_REGISTER_PLAN(modelopt::BlockCast, BlockCastPlan);
+QK_REGISTER_PLAN(trtllm::TensorCast, ElementwisePlan<trtllm::TensorCast, multiply_to_int8>);
+QK_REGISTER_PLAN(trtllm::RowCast, RowCastPlan);
 
 }  // namespace qk::cpu

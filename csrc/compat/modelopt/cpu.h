@@ -59,8 +59,8 @@ void fake_cast(const modelopt::FakeCast p, int64_t i, int64_t end) {
   }
 }
 
-ElementwisePlan<modelopt::FakeCast> plan(const modelopt::FakeCast& problem, const Device& device, Arena&) {
-  return {problem, device, problem.is_e4m3 ? fake_cast<true> : fake_cast<false>};
+void fake_cast_any(const modelopt::FakeCast p, int64_t i, int64_t end) {
+  p.is_e4m3 ? fake_cast<true>(p, i, end) : fake_cast<false>(p, i, end);
 }
 
 // ---- INT4 and NF4
@@ -88,10 +88,6 @@ void pack_nibbles(const modelopt::Pack p, int64_t i, int64_t end) {
   }
 }
 
-ElementwisePlan<modelopt::Pack> plan(const modelopt::Pack& problem, const Device& device, Arena&) {
-  return {problem, device, pack_nibbles};
-}
-
 void unpack_nibbles(const modelopt::Unpack p, int64_t i, int64_t end) {
   // Exactly a vector's codes: reading back a wider word than was copied in would stall.
   using Word =
@@ -112,10 +108,6 @@ void unpack_nibbles(const modelopt::Unpack p, int64_t i, int64_t end) {
       write_vector(p.out, p.out_dtype, i, end, values);
     }
   }
-}
-
-ElementwisePlan<modelopt::Unpack> plan(const modelopt::Unpack& problem, const Device& device, Arena&) {
-  return {problem, device, unpack_nibbles};
 }
 
 // ---- Blocks. A group is kLanes blocks of a row, so that their scales make one vector.
@@ -178,6 +170,9 @@ struct BlockCastPlan {
   const modelopt::BlockCast& p;
   const Device& device;
 
+  BlockCastPlan(const modelopt::BlockCast& problem, const Device& device, Arena&)
+      : p(problem), device(device) {}
+
   void run() const {
     const int64_t groups = p.rows * ceil_div(p.cols, kLanes * p.block);
     parallel_for(device, workers_for(device, p.rows * p.cols, groups), groups,
@@ -185,10 +180,6 @@ struct BlockCastPlan {
                  [&](int64_t, int64_t first, int64_t end) { cast_groups(p, first, end); });
   }
 };
-
-BlockCastPlan plan(const modelopt::BlockCast& problem, const Device& device, Arena&) {
-  return {problem, device};
-}
 
 }  // namespace
 }  // namespace qk::cpu

@@ -17,10 +17,6 @@ void multiply_to_int8(const trtllm::TensorCast p, int64_t i, int64_t end) {
   }
 }
 
-ElementwisePlan<trtllm::TensorCast> plan(const trtllm::TensorCast& problem, const Device& device, Arena&) {
-  return {problem, device, multiply_to_int8};
-}
-
 class RowCastPlan {
  public:
   RowCastPlan(const trtllm::RowCast& problem, const Device& device, Arena& arena)
@@ -71,10 +67,6 @@ class RowCastPlan {
   std::optional<RowEvaluator> norm_;
   PerWorker<float> values_;
 };
-
-RowCastPlan plan(const trtllm::RowCast& problem, const Device& device, Arena& arena) {
-  return {problem, device, arena};
-}
 
 }  // namespace
 }  // namespace qk::cpu

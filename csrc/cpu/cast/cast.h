@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/cast/caster.h"
+#include "cpu/cast/hadamard.h"
 
 namespace qk::cpu {
 namespace {
@@ -26,9 +27,9 @@ struct Tiling {
   explicit Tiling(const Cast& cast) {
     const Layout& layout = cast.layout;
     const int64_t size = size_of(cast.x.dtype);
-    // Spans start on a vector, which is also a whole number of bytes of codes.
-    const int64_t unit =
-        std::min(std::lcm<int64_t>(layout.block_cols, kLanes), round_up(layout.cols, kLanes));
+    // Spans hold whole blocks and whole rotations.
+    const int64_t least = std::max<int64_t>(kSpanUnit, cast.rotate);
+    const int64_t unit = std::min(std::lcm(layout.block_cols, least), round_up(layout.cols, least));
     holds_blocks = !Caster::has_static_scales(cast) && unit > 0 && layout.block_rows <= kLargestTile / unit;
     if (holds_blocks) {
       rows = layout.block_rows;
@@ -57,7 +58,7 @@ class CastPlan {
         workers_(workers_for(device, cast_.layout.rows * cast_.layout.cols, tiling_.count)),
         caster_(cast_, workers_, tiling_.cols, !tiling_.holds_blocks, arena),
         values_(arena.take<float>(workers_, tiling_.cols)) {
-    if (has_maxima_pass()) maxima_ = arena.take<int32_t>(workers_, caster_.blocks() + kLanes);
+    if (has_maxima_pass()) maxima_ = {cast_.layout, cast_.layout.blocks() + 2 * kLanes, workers_, arena};
     if (Caster::needs_tensor_amax(cast_) || is_one_block()) tensor_amax_ = arena.take<int32_t>(workers_, 1);
   }
 
@@ -66,15 +67,15 @@ class CastPlan {
     const int32_t amax = Caster::needs_tensor_amax(cast_) || is_only_maximum ? find_tensor_amax() : 0;
     caster_.begin(amax);
     if (is_only_maximum) {
-      store(maxima_[0], splat<I>(amax));
-      caster_.find_scales(maxima_[0], 0, 1, nullptr);
+      store(maxima_[0].largest, splat<I>(amax));
+      caster_.find_scales(maxima_[0], 0, 1);
     } else if (has_maxima_pass()) {
       store_all_scales();
     }
     for_each_tile([&](int64_t worker, int64_t band, int64_t first_row, int64_t end_row, const Span& span) {
       Dense x;  // A lone row is read only once.
       if (tiling_.holds_blocks) {
-        int32_t* maxima = caster_.cleared_maxima(worker, span);
+        const Maxima maxima = caster_.cleared_maxima(worker, span);
         for (int64_t row = first_row; row < end_row; ++row)
           caster_.raise_maxima(x = read(worker, row, span), span, maxima);
         if (end_row - first_row > 1) x = {};
@@ -101,8 +102,11 @@ class CastPlan {
     return !Caster::has_static_scales(cast_) && (!tiling_.holds_blocks || tiling_.count == 0);
   }
 
-  // Whether the only block's maximum is the tensor's. Under a given tensor scale it would leave out NaNs.
-  bool is_one_block() const { return caster_.blocks() == 1 && !cast_.given.data; }
+  // Whether the tensor's maximum is all that its only block needs. Under a given tensor scale that must leave
+  // out NaNs.
+  bool is_one_block() const {
+    return cast_.layout.blocks() == 1 && !cast_.given.data && !cast_.layout.has_zero_point;
+  }
 
   template <class Body>
   void for_each_tile(const Body& body) const {
@@ -126,21 +130,25 @@ class CastPlan {
         });
   }
 
-  // The span's values, smoothed, in whole vectors. They are widened into a buffer only if they must be.
+  // The span's values, smoothed and rotated, in whole vectors. They are widened into a buffer only if they
+  // must be.
   Dense read(int64_t worker, int64_t row, const Span& span) const {
     const int64_t first = row * cast_.layout.cols + span.first;
     // Maxima under a given tensor scale must skip NaNs, which is done in fp32.
     const bool skips_nans = cast_.given.data && !Caster::has_static_scales(cast_);
-    if (span.count % kLanes == 0 && !span.is_ragged() && !cast_.smooth && !skips_nans)
+    if (span.count % kLanes == 0 && !span.is_ragged() && !cast_.transforms() && !skips_nans)
       return {offset(cast_.x.data, first * size_of(cast_.x.dtype)), cast_.x.dtype};
     float* buffer = values_[worker];
     const float* x = view_row(cast_.x, first, span.count, buffer);
-    if (!cast_.smooth) return {x};
-    const float* smooth = cast_.smooth + span.first;
-    const int64_t count = span.count, whole = count / kLanes * kLanes;
-    for (int64_t i = 0; i < whole; i += kLanes) store(buffer + i, load<F>(x + i) / load<F>(smooth + i));
-    for (int64_t i = whole; i < count; ++i) buffer[i] /= smooth[i];
-    return {buffer};
+    if (cast_.smooth) {
+      const float* smooth = cast_.smooth + span.first;
+      const int64_t count = span.count, whole = count / kLanes * kLanes;
+      for (int64_t i = 0; i < whole; i += kLanes) store(buffer + i, load<F>(x + i) / load<F>(smooth + i));
+      for (int64_t i = whole; i < count; ++i) buffer[i] /= smooth[i];
+      x = buffer;
+    }
+    if (cast_.rotate > 1) rotate(std::exchange(x, buffer), span.count, cast_.rotate, buffer);
+    return {x};
   }
 
   // In a pass that only reads, the hardware's prefetcher alone stalls at every page.
@@ -153,14 +161,14 @@ class CastPlan {
   int32_t find_tensor_amax() const {
     const Layout& layout = cast_.layout;
     for (int64_t worker = 0; worker < workers_; ++worker) *tensor_amax_[worker] = 0;
-    if (cast_.smooth) {
+    if (cast_.transforms()) {
       const Layout one_block =
           layout_of({layout.element, kWholeAxis, kWholeAxis, {}, {}}, layout.rows, layout.cols);
       for_each_tile([&](int64_t worker, int64_t, int64_t first_row, int64_t end_row, const Span& tile) {
         const Span span(one_block, tile.first, tile.count);
         for (int64_t row = first_row; row < end_row; ++row) {
           prefetch_after(row, span);
-          caster_.raise_maxima(read(worker, row, span), span, tensor_amax_[worker]);
+          caster_.raise_maxima(read(worker, row, span), span, {tensor_amax_[worker], nullptr});
         }
       });
     } else {
@@ -178,20 +186,18 @@ class CastPlan {
   }
 
   void store_all_scales() const {
-    const int64_t blocks = caster_.blocks();
-    for (int64_t worker = 0; worker < workers_; ++worker) std::fill_n(maxima_[worker], blocks + kLanes, 0);
+    const int64_t blocks = cast_.layout.blocks();
+    for (int64_t worker = 0; worker < workers_; ++worker) maxima_[worker].cleared(blocks + kLanes);
 
     for_each_tile([&](int64_t worker, int64_t band, int64_t first_row, int64_t end_row, const Span& span) {
-      int32_t* maxima = maxima_[worker] + band * cast_.layout.col_blocks + span.first_block;
+      const Maxima maxima = maxima_[worker].from(band * cast_.layout.col_blocks + span.first_block);
       for (int64_t row = first_row; row < end_row; ++row) {
         prefetch_after(row, span);
         caster_.raise_maxima(read(worker, row, span), span, maxima);
       }
     });
-    for (int64_t worker = 1; worker < workers_; ++worker) {
-      for (int64_t b = 0; b < blocks; ++b) maxima_[0][b] = std::max(maxima_[0][b], maxima_[worker][b]);
-    }
-    caster_.find_scales(maxima_[0], 0, blocks, nullptr);
+    for (int64_t worker = 1; worker < workers_; ++worker) maxima_[0].raise_to(maxima_[worker], blocks);
+    caster_.find_scales(maxima_[0], 0, blocks);
   }
 
   const Device& device_;
@@ -200,10 +206,9 @@ class CastPlan {
   const int64_t workers_;
   Caster caster_;
   PerWorker<float> values_;
-  PerWorker<int32_t> maxima_, tensor_amax_;
+  MaximaBuffers maxima_;
+  PerWorker<int32_t> tensor_amax_;
 };
-
-CastPlan plan(const Cast& problem, const Device& device, Arena& arena) { return {problem, device, arena}; }
 
 }  // namespace
 }  // namespace qk::cpu

@@ -3,7 +3,7 @@
 
 #include "cpu/cast/encode.h"
 #include "cpu/cast/maxima.h"
-#include "cpu/runtime/workers.h"
+#include "cpu/cast/packing.h"
 
 namespace qk::cpu {
 namespace {
@@ -12,15 +12,20 @@ class Caster {
  public:
   // Spans have at most `cols` columns. With `keep_scales`, a fake quantize stores its scales too, in scratch.
   Caster(const Cast& problem, int64_t workers, int64_t cols, bool keep_scales, Arena& arena)
-      : cast(problem), scales_(problem.out.scale), stores_scales_(keep_scales || !problem.values) {
+      : cast(problem),
+        stored_(problem.out),
+        stores_scales_(keep_scales || !problem.values),
+        maxima_(cast.layout, scale_capacity(cast.layout, cols), workers, arena),
+        scales_(cast.layout, cols, workers, arena),
+        output_(arena.take<uint8_t>(workers, cast.values ? 4 * cols : cols + kPackedAtOnce)),
+        met_nan_(arena.take<std::atomic<bool>>(1)) {
     const Layout& layout = cast.layout;
-    // An integer's least code is one further from zero than its largest.
-    fast_limit_ = finite_max(cast.values ? cast.x.dtype : DType::float32) / (layout.element.max + 1);
-    maxima_ = arena.take<int32_t>(workers, scale_capacity(layout, cols));
-    multipliers_ = arena.take<float>(workers, scale_capacity(layout, cols));
-    output_ = arena.take<uint8_t>(workers, cast.values ? 4 * cols : cols + kPackedAtOnce);
-    met_nan_ = arena.take<std::atomic<bool>>(1);
-    if (cast.values && keep_scales) scales_ = arena.take<uint8_t>(blocks() * layout.scale.bytes());
+    // An integer's least code is one further from zero than its largest, and a zero point is any int8.
+    const float reach = layout.element.max + (layout.has_zero_point ? 129 : 1);
+    fast_limit_ = finite_max(cast.values ? cast.x.dtype : DType::float32) / reach;
+    if (!cast.values || !keep_scales) return;
+    stored_.scale = arena.take<uint8_t>(layout.blocks() * layout.scale.bytes());
+    if (layout.has_zero_point) stored_.zero_point = arena.take<int8_t>(layout.blocks());
   }
 
   // Whether every block's scale is given, rather than found from its values.
@@ -33,64 +38,62 @@ class Caster {
     return !cast.given.data && cast.layout.scale.is_two_level();
   }
 
-  int64_t blocks() const { return cast.layout.row_blocks * cast.layout.col_blocks; }
-
   // Stores all that is known before any block is seen.
   void begin(int32_t tensor_amax) {
-    const ScaleType type = cast.layout.scale;
     new (met_nan_) std::atomic<bool>(false);
-    if (type.is_two_level()) {
+    if (cast.layout.scale.is_two_level()) {
       global_ = cast.given.data ? checked_scale(load<float>(cast.given.data))
                                 : global_scale(tensor_amax, cast.layout);
       if (cast.out.global_scale) *cast.out.global_scale = global_;
     } else if (cast.given.data) {
-      const int64_t count = cast.given.per_block ? blocks() : 1;
-      for (int64_t b = 0; b < blocks(); b += kLanes) {
-        I given = load_scales(cast.given.data, type, cast.given.per_block ? b : 0, count);
-        if (!cast.given.per_block) given = splat<I>(given[0]);
-        store_scales(scales_, type, b, blocks() - b,
-                     type.is_fp32() ? bits_of(checked_scale(F(given))) : given);
-      }
+      store_given_scales();
     }
   }
 
-  // ---- A span's multipliers, from its values or from stored scales
+  // ---- A span's scales, from its values or from those stored
 
-  // A 16-bit x must suit raise_narrow_maxima.
-  void raise_maxima(Dense x, const Span& span, int32_t* maxima) const {
-    if (x.dtype != DType::float32) return raise_narrow_maxima(x, span, maxima);
-    const float* values = static_cast<const float*>(x.data);
-    cast.given.data ? cpu::raise_maxima<true>(values, span, maxima)
-                    : cpu::raise_maxima<false>(values, span, maxima);
+  // Under a given scale, x must be fp32. Otherwise a 16-bit one must suit raise_narrow_maxima.
+  void raise_maxima(Dense x, const Span& span, Maxima maxima) const {
+    if (maxima.below) {
+      cpu::raise_maxima<Among::above>(x, span, maxima.largest);
+      cpu::raise_maxima<Among::below>(x, span, maxima.below);
+    } else if (cast.given.data) {
+      cpu::raise_maxima<Among::numbers>(static_cast<const float*>(x.data), span, maxima.largest);
+    } else {
+      cpu::raise_maxima<Among::all>(x, span, maxima.largest);
+    }
   }
 
-  int32_t* cleared_maxima(int64_t worker, const Span& span) const {
-    for (int64_t b = 0; b < span.blocks; b += kLanes) store(maxima_[worker] + b, I{});
-    return maxima_[worker];
+  Maxima cleared_maxima(int64_t worker, const Span& span) const {
+    return maxima_[worker].cleared(span.blocks);
   }
 
-  // Stores the scales of `count` blocks from `index` on. `multipliers` may be null.
-  void find_scales(const int32_t* maxima, int64_t index, int64_t count, float* multipliers) const {
+  // Stores the scales of `count` blocks from `index` on, and gives their entries unless `scales` is null.
+  void find_scales(Maxima maxima, int64_t index, int64_t count, SpanScales scales = {}) const {
+    if (maxima.below) return find_zero_points(maxima, index, count, scales);
     const Layout layout = cast.layout;
     const float global = global_;
     for (int64_t b = 0; b < count; b += kLanes) {
-      const I amax = load<I>(maxima + b), stored = dynamic_scale<F>(amax, layout, global);
-      if (stores_scales_) store_scales(scales_, layout.scale, index + b, count - b, stored);
-      if (!multipliers) continue;
+      const I amax = load<I>(maxima.largest + b), stored = dynamic_scale<F>(amax, layout, global);
+      if (stores_scales_) store_entries(stored_.scale, layout.scale.bytes(), index + b, count - b, stored);
+      if (!scales.multipliers) continue;
       // Zeros come out the same under any scale, and e8m0 gives them a subnormal one, which x86 is slow at.
       const F value = multiplier<F>(stored, layout, global);
-      store(multipliers + b, layout.scale.is_power_of_two() ? (amax == 0 ? splat<F>(1.0f) : value) : value);
+      store(scales.multipliers + b,
+            layout.scale.is_power_of_two() ? (amax == 0 ? splat<F>(1.0f) : value) : value);
     }
   }
 
   void use_maxima(int64_t worker, int64_t row_block, const Span& span) const {
     const int64_t index = row_block * cast.layout.col_blocks + span.first_block;
-    find_scales(maxima_[worker], index, span.blocks, multipliers_[worker]);
-    spread_multipliers(span, multipliers_[worker]);
+    find_scales(maxima_[worker], index, span.blocks, scales_[worker]);
+    spread(span, scales_[worker]);
   }
 
   void use_stored_scales(int64_t worker, int64_t row, const Span& span) const {
-    read_multipliers({{nullptr, scales_, &global_}, cast.layout}, row, span, multipliers_[worker]);
+    Quantized q = quantized(stored_, cast.layout);
+    q.global_scale = &global_;
+    read_scales(q, row, span, scales_[worker]);
   }
 
   // ---- Output
@@ -107,7 +110,7 @@ class Caster {
     const bool is_bounded = !cast.given.data || largest_in(x, 0, span.count) < bits_of(Quotients::kLargest);
     const Quotients quotients{x,
                               span,
-                              multipliers_[worker],
+                              scales_[worker],
                               division,
                               is_bounded ? fast_limit_ : 0,
                               {cast.x.data, (first + lead) * size, size}};
@@ -121,7 +124,9 @@ class Caster {
     for (int64_t row = 0; row < layout.rows; ++row) {
       for (int64_t b = 0; b < layout.col_blocks; ++b) {
         const int64_t index = row / layout.block_rows * layout.col_blocks + b;
-        if (load_scales(scales_, layout.scale, index, blocks())[0] != layout.scale.code.nan_code) continue;
+        if (load_entries(stored_.scale, layout.scale.bytes(), index, layout.blocks())[0] !=
+            layout.scale.code.nan_code)
+          continue;
         const int64_t end = std::min(layout.cols, (b + 1) * layout.block_cols);
         clear_bits(cast.out.data + row * layout.row_bytes, b * layout.block_cols * layout.element.bits,
                    end * layout.element.bits);
@@ -136,6 +141,36 @@ class Caster {
   // third of the memory traffic.
   static constexpr int64_t kUncachedBytes = 32 << 20;
 
+  void store_given_scales() const {
+    const GivenScale& given = cast.given;
+    const ScaleType type = cast.layout.scale;
+    const int64_t blocks = cast.layout.blocks(), size = type.is_power_of_two() ? 1 : 4;
+    for (int64_t b = 0; b < blocks; b += kLanes) {
+      const I entries = given.per_block ? load_entries(given.data, size, b, blocks)
+                                        : splat<I>(load_entries(given.data, size, 0, 1)[0]);
+      store_entries(stored_.scale, type.bytes(), b, blocks - b, given_scale<F>(entries, type));
+    }
+    if (!given.zero_point || blocks == 0) return;
+    given.zero_point_per_block ? memcpy(stored_.zero_point, given.zero_point, blocks)
+                               : memset(stored_.zero_point, *given.zero_point, blocks);
+  }
+
+  // find_scales, for a layout that has zero points.
+  void find_zero_points(Maxima maxima, int64_t index, int64_t count, SpanScales scales) const {
+    const Layout layout = cast.layout;
+    for (int64_t b = 0; b < count; b += kLanes) {
+      const I below = load<I>(maxima.below + b),
+              stored = range_scale<F>(load<I>(maxima.largest + b), below, layout);
+      const F value = decode_scale<F>(stored, layout.scale.code),
+              zero_point = zero_point_of(below, value, layout.element);
+      if (stores_scales_) {
+        store_entries(stored_.scale, layout.scale.bytes(), index + b, count - b, stored);
+        store_entries(stored_.zero_point, 1, index + b, count - b, bits_of(zero_point + kIntegerAnchor));
+      }
+      if (scales.multipliers) store(scales.multipliers + b, value), store(scales.zero_points + b, zero_point);
+    }
+  }
+
   void write_values(int64_t worker, const Quotients& quotients, int64_t first) const {
     const int64_t count = quotients.span.count, size = size_of(cast.x.dtype);
     const bool direct = count % kLanes == 0;
@@ -143,7 +178,7 @@ class Caster {
     const bool past_cache = direct && address(out) % sizeof(F) == 0 && cast.values != cast.x.data &&
                             cast.layout.rows * cast.layout.cols * size >= kUncachedBytes;
 
-    with_encoder(cast.layout.element, [&](const auto& encoder) {
+    with_encoder(cast.layout, [&](const auto& encoder) {
       with_dtype(cast.x.dtype, [&](auto dtype) { round_span<dtype()>(encoder, quotients, out, past_cache); });
     });
     if (!direct) memcpy(offset(cast.values, first * size), out, count * size);
@@ -157,7 +192,7 @@ class Caster {
     const bool direct = bits == 8 && span.count % kLanes == 0;
     uint8_t* codes = direct ? packed : output_[worker];
 
-    const bool any_nan = with_encoder(layout.element, [&](const auto& encoder) {
+    const bool any_nan = with_encoder(layout, [&](const auto& encoder) {
       return with_dtype(quotients.x.dtype,
                         [&](auto dtype) { return encode_span<dtype()>(encoder, quotients, codes); });
     });
@@ -176,7 +211,7 @@ class Caster {
         has_nan |= std::isnan(quotients.vector(i / kLanes * kLanes)[i % kLanes]);
       if (!has_nan) continue;
       const int64_t index = row / layout.block_rows * layout.col_blocks + span.first_block + b;
-      store_scale(scales_, layout.scale, index, layout.scale.code.nan_code);
+      store_entry(stored_.scale, layout.scale.bytes(), index, layout.scale.code.nan_code);
       *met_nan_ = true;
     }
   }
@@ -187,11 +222,11 @@ class Caster {
     memset(bytes + begin / 8, 0, (end - begin) / 8);
   }
 
-  void* scales_;
+  Parts<true> stored_;  // Where scales and zero points go: the output, or scratch.
   bool stores_scales_;
   float global_ = 1.0f, fast_limit_;
-  PerWorker<int32_t> maxima_;
-  PerWorker<float> multipliers_;
+  MaximaBuffers maxima_;
+  ScaleBuffers scales_;
   PerWorker<uint8_t> output_;
   std::atomic<bool>* met_nan_;
 };

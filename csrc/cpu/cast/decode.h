@@ -6,45 +6,74 @@
 namespace qk::cpu {
 namespace {
 
-// A decoder reads kLanes codes, and no byte more, and returns their values divided by kFactor.
-struct Int8Decoder {
-  static constexpr int kBits = 8;
-  static constexpr float kFactor = 1;
-  QK_INLINE F operator()(const uint8_t* p) const { return to_float(load_i8(p)); }
+// `decoder(codes, i)` gives the values of the kLanes codes from the ith on, divided by kFactor. It may read
+// kSlack bytes past them.
+template <int kWidth, int kTimes = 1>
+struct ExactDecoder {
+  static constexpr int bits = kWidth, kSlack = 0;
+  static constexpr float kFactor = kTimes;
 };
 
-struct E4m3Decoder {
-  static constexpr int kBits = 8;
-  static constexpr float kFactor = 256;
-  QK_INLINE F operator()(const uint8_t* p) const { return load_e4m3(p); }
+struct Int8Decoder : ExactDecoder<8> {
+  QK_INLINE F operator()(const uint8_t* codes, int64_t i) const { return to_float(load_i8(codes + i)); }
 };
 
-struct E5m2Decoder {
-  static constexpr int kBits = 8;
-  static constexpr float kFactor = 1;
-  QK_INLINE F operator()(const uint8_t* p) const { return load_e5m2(p); }
+struct E4m3Decoder : ExactDecoder<8, 256> {
+  QK_INLINE F operator()(const uint8_t* codes, int64_t i) const { return load_e4m3(codes + i); }
+};
+
+struct E5m2Decoder : ExactDecoder<8> {
+  QK_INLINE F operator()(const uint8_t* codes, int64_t i) const { return load_e5m2(codes + i); }
 };
 
 // Any 4-bit element.
-struct TableDecoder {
-  static constexpr int kBits = 4;
-  static constexpr float kFactor = 1;
+struct TableDecoder : ExactDecoder<4> {
   Table values;
-  QK_INLINE F operator()(const uint8_t* p) const { return lookup(values, load_u4(p)); }
-};
 
-// Any other element.
-template <int kWidth>
-struct GeneralDecoder {
-  static constexpr int kBits = kWidth;
-  static constexpr float kFactor = 1;
-  Element element;
-  QK_INLINE F operator()(const uint8_t* p) const {
-    const I codes = kBits == 6 ? load_u6(p) : load_u8(p);
-    return element.kind == ElementKind::integer ? decode_integer<F>(codes, element)
-                                                : decode_float<F>(codes, element);
+  QK_INLINE F operator()(const uint8_t* codes, int64_t i) const {
+    return lookup(values, load_u4(codes + (i >> 1)));
   }
 };
+
+// Any other integer or float. Each lane takes the bytes that hold its code, and shifts the code to its top.
+template <ElementKind kKind>
+struct PackedDecoder {
+  static constexpr int kSlack = 16;
+  static constexpr float kFactor = 1;
+
+  Element element;
+  int bits;
+  I bytes, up, down;
+
+  QK_INLINE explicit PackedDecoder(const Element& e) : element(e), bits(e.bits), down(splat<I>(32 - bits)) {
+    const I first = lane_numbers() * bits;
+    bytes = (first >> 3) * 0x0101 + 0x0100;
+    up = down - (kLanes == 4 ? first : first & 7);
+  }
+
+  QK_INLINE F operator()(const uint8_t* codes, int64_t i) const {
+    const I code = I(words(codes, i * bits) << U(up)) >> down;
+    return kKind == ElementKind::integer ? to_float(code) : decode_float<F>(code, element);
+  }
+
+ private:
+  QK_INLINE U words(const uint8_t* codes, int64_t bit) const {
+#if QK_LANES == 4  // Four codes fit one word, but may start in the middle of a byte.
+    return splat<U>(load<uint32_t>(codes + (bit >> 3)) >> (bit & 7));
+#else
+    return load_shuffled(codes + (bit >> 3), U(bytes));
+#endif
+  }
+};
+
+using IntegerDecoder = PackedDecoder<ElementKind::integer>;
+using FloatDecoder = PackedDecoder<ElementKind::floating>;
+
+// Whether its element may be an integer, and so have zero points.
+template <class Decoder>
+constexpr bool kDecodesIntegers =
+    std::is_same_v<Decoder, Int8Decoder> || std::is_same_v<Decoder, TableDecoder> ||
+    std::is_same_v<Decoder, IntegerDecoder>;
 
 // A quantized matrix, ready to be read.
 class Reader {
@@ -57,45 +86,62 @@ class Reader {
   template <class Use>
   QK_INLINE void with_decoder(Use use) const {
     const Element& element = q.layout.element;
-    if (element.bits == 4) return use(TableDecoder{load<Table>(values_)});
-    if (element.bits == 6) return use(GeneralDecoder<6>{element});
+    if (element.bits == 4) return use(TableDecoder{{}, load<Table>(values_)});
     if (element == kInt8) return use(Int8Decoder{});
     if (element == kE4m3) return use(E4m3Decoder{});
     if (element == kE5m2) return use(E5m2Decoder{});
-    use(GeneralDecoder<8>{element});
+    element.kind == ElementKind::integer ? use(IntegerDecoder(element)) : use(FloatDecoder(element));
   }
 
   QK_INLINE const uint8_t* codes(int64_t row, int64_t col) const {
     return q.data + row * q.layout.row_bytes + col * q.layout.element.bits / 8;
   }
 
-  // A span's values, saturated at `limit`, then zeros to the end of a vector. `multipliers` is working space
-  // of scale_capacity(). The codes `ahead` bytes on are prefetched.
-  void read(int64_t row, const Span& span, float limit, float* multipliers, float* out, int64_t ahead) const {
-    read_multipliers(q, row, span, multipliers);
-    with_decoder(
-        [&](auto decoder) { decode(decoder, codes(row, span.first), span, multipliers, limit, out, ahead); });
+  // A span's values, saturated at `limit`, then zeros to the end of a vector. `scales` is working space. The
+  // codes `ahead` bytes on are prefetched.
+  void read(int64_t row, const Span& span, float limit, SpanScales scales, float* out, int64_t ahead) const {
+    read_scales(q, row, span, scales);
+    const uint8_t* first = codes(row, span.first);
+    const Source source{first, codes(q.layout.rows, 0) - first, ahead};
+    with_decoder([&](auto decoder) {
+      if constexpr (kDecodesIntegers<decltype(decoder)>) {
+        if (scales.zero_points) return decode<true>(decoder, source, span, scales, limit, out);
+      }
+      decode<false>(decoder, source, span, scales, limit, out);
+    });
   }
 
   Quantized q;
 
  private:
-  template <class Decoder>
-  static QK_INLINE void decode(const Decoder decoder, const uint8_t* codes, const Span span,
-                               const float* multipliers, float limit, float* out, int64_t ahead) {
-    const auto value = [&](const uint8_t* p, F multiplier) {
-      return clamp(decoder(p) * Decoder::kFactor * multiplier, -limit, limit);
+  struct Source {
+    const uint8_t* codes;
+    int64_t bytes_left, ahead;
+  };
+
+  template <bool kZeroPoints, class Decoder>
+  static QK_INLINE void decode(const Decoder decoder, const Source source, const Span span,
+                               const SpanScales scales, float limit, float* out) {
+    const auto value = [&](F code, auto entry) {
+      if constexpr (kZeroPoints) code -= entry(scales.zero_points);
+      return clamp(code * Decoder::kFactor * entry(scales.multipliers), -limit, limit);
     };
-    const int64_t whole = span.count / kLanes * kLanes;
-    for_each_vector(span, whole, multipliers, [&](int64_t i, F multiplier) {
-      const uint8_t* p = codes + (i >> 2) * (Decoder::kBits / 2);
-      prefetch(p, ahead);
-      store(out + i, value(p, multiplier));
+    // The last few codes of the span, or of the matrix, are read from a padded copy.
+    int64_t direct = span.count;
+    if (Decoder::kSlack > 0 && source.bytes_left < span.count + Decoder::kSlack)
+      direct = std::clamp<int64_t>((source.bytes_left - Decoder::kSlack) * 8 / decoder.bits, 0, direct);
+    direct = direct / kSpanUnit * kSpanUnit;
+    for_each_vector(span, direct, [&](int64_t i, auto entry) {
+      prefetch(source.codes, (i * decoder.bits >> 3) + source.ahead);
+      store(out + i, value(decoder(source.codes, i), entry));
     });
-    if (whole == span.count) return;
-    uint8_t last[kLanes] = {};
-    memcpy(last, codes + whole * Decoder::kBits / 8, packed_bytes(span.count - whole, Decoder::kBits));
-    store(out + whole, first_lanes(value(last, multiplier_at(span, multipliers, whole)), span.count - whole));
+    if (direct == span.count) return;
+    uint8_t last[kSpanUnit + 2 * Decoder::kSlack] = {};
+    memcpy(last, source.codes + direct * decoder.bits / 8, packed_bytes(span.count - direct, decoder.bits));
+    for (int64_t i = direct; i < span.count; i += kLanes) {
+      const auto entry = [&](const float* entries) { return entry_at(span, entries, i); };
+      store(out + i, first_lanes(value(decoder(last, i - direct), entry), span.count - i));
+    }
   }
 
   float values_[16] = {};

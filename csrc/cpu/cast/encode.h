@@ -37,6 +37,57 @@ struct IntegerEncoder {
   }
 };
 
+// Its values are `code - zero point`. A lone vector takes the first of `zero_points`.
+struct ZeroPointEncoder {
+  static constexpr bool kHasSignBit = false;
+
+  Element element;
+  Group zero_points = {};
+
+  QK_INLINE I encode(F v) const { return encode_integer(v, zero_points[0], element); }
+  QK_INLINE F round(F v) const { return round_integer(v, zero_points[0], element); }
+
+  QK_INLINE void round(Group& group) const {
+    QK_UNROLL
+    for (int j = 0; j < kGroupVectors; ++j) group[j] = round_integer(group[j], zero_points[j], element);
+  }
+
+  // As IntegerEncoder's. Below -256, no zero point brings a value back into range.
+  QK_INLINE U encode(const Group& group) const {
+    const auto code = [&](int j) {
+      return bits_of(max_of(group[j], splat<F>(-256.0f)) + kIntegerAnchor) -
+             bits_of(kIntegerAnchor - zero_points[j]);
+    };
+    const SignedBytes codes = SignedBytes(saturated_bytes(code(0), code(1), code(2), code(3)));
+    return U(clamp(codes, int8_t(-element.max - 1), int8_t(element.max))) &
+           ((1u << element.bits) - 1) * 0x01010101;
+  }
+};
+
+// The encoder for the group at value `i`, and for the vector there. Only zero points change along a span.
+template <class Groups, class Encoder>
+QK_INLINE const Encoder& for_group(const Encoder& encoder, const Quotients&, int64_t) {
+  return encoder;
+}
+
+template <class Groups>
+QK_INLINE ZeroPointEncoder for_group(ZeroPointEncoder encoder, const Quotients& quotients, int64_t i) {
+  QK_UNROLL
+  for (int j = 0; j < kGroupVectors; ++j)
+    encoder.zero_points[j] = Groups::entry(quotients.scales.zero_points, quotients.span.shift(), i, j);
+  return encoder;
+}
+
+template <class Encoder>
+QK_INLINE const Encoder& for_vector(const Encoder& encoder, const Quotients&, int64_t) {
+  return encoder;
+}
+
+QK_INLINE ZeroPointEncoder for_vector(ZeroPointEncoder encoder, const Quotients& quotients, int64_t i) {
+  encoder.zero_points[0] = entry_at(quotients.span, quotients.scales.zero_points, i);
+  return encoder;
+}
+
 struct FloatEncoder {
   static constexpr bool kHasSignBit = true;
   // AVX shifts by a count for each lane in one step, and by a common one in two. SSE2 has only the latter.
@@ -112,7 +163,9 @@ QK_INLINE auto with_quickest(const Encoder& encoder, Use use) {
 }
 
 template <class Use>
-QK_INLINE auto with_encoder(const Element& element, Use use) {
+QK_INLINE auto with_encoder(const Layout& layout, Use use) {
+  const Element& element = layout.element;
+  if (layout.has_zero_point) return use(ZeroPointEncoder{element});
   if (element.kind == ElementKind::integer) return use(IntegerEncoder{element});
   if (element.kind == ElementKind::floating) return use(FloatEncoder{element});
   static constexpr Codebook kBook = nf4_codebook();
@@ -167,7 +220,8 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
   using Groups = GroupLayout<kDtype, Encoder::kHasSignBit, kDtype == DType::bfloat16>;
   const int64_t done = quotients.for_each_fast_group<Groups>(
       [&](int64_t i, Group& v, const Group& multipliers, bool is_uncorrected) __attribute__((always_inline)) {
-        const Stored<kDtype> stored = stored_values<kDtype>(encoder, v, multipliers, is_uncorrected);
+        const Stored<kDtype> stored =
+            stored_values<kDtype>(for_group<Groups>(encoder, quotients, i), v, multipliers, is_uncorrected);
         QK_UNROLL
         for (int j = 0; j < kSize; ++j) {
           const int64_t byte = i * kSize + j * sizeof(U);
@@ -185,7 +239,8 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
       });
   quotients.for_each_from(done, [&](int64_t i, F v, F multiplier) {
     prefetch<true>(out, i * kSize + kWriteAhead);
-    store_values(out + i * kSize, kDtype, v != v ? v : clamp(encoder.round(v) * multiplier, -kLimit, kLimit));
+    const F value = for_vector(encoder, quotients, i).round(v) * multiplier;
+    store_values(out + i * kSize, kDtype, v != v ? v : clamp(value, -kLimit, kLimit));
   });
 }
 
@@ -209,14 +264,14 @@ __attribute__((noinline)) bool encode_span(const Encoder encoder, const Quotient
           const U signs = sign_bytes<kDtype>(offset(quotients.x.data, i * size_of(kDtype)));
           store(codes + i, encoder.encode(v, signs));
         } else {
-          store(codes + i, encoder.encode(v));
+          store(codes + i, for_group<Groups>(encoder, quotients, i).encode(v));
         }
       });
   if (done == quotients.span.count) return false;
   I top{};
   quotients.for_each_from(done, [&](int64_t i, F v, F) {
     prefetch<true>(codes, i + kWriteAhead / 4);
-    store_u8(codes + i, encoder.encode(v));
+    store_u8(codes + i, for_vector(encoder, quotients, i).encode(v));
     top = max_of(top, magnitude_bits(v));
   });
   return reduce<Max>(top) > kInfBits;
@@ -225,36 +280,9 @@ __attribute__((noinline)) bool encode_span(const Encoder encoder, const Quotient
 // Corrects encode_span's codes: zero under a NaN multiplier, and otherwise `nan_code` for a NaN.
 void encode_nans(int32_t nan_code, const Quotients& quotients, uint8_t* codes) {
   for (int64_t i = 0; i < quotients.span.count; i += kLanes) {
-    const F v = quotients.vector(i), multiplier = multiplier_at(quotients.span, quotients.multipliers, i);
+    const F v = quotients.vector(i), multiplier = entry_at(quotients.span, quotients.scales.multipliers, i);
     store_u8(codes + i, multiplier != multiplier ? I{} : v != v ? splat<I>(nan_code) : load_u8(codes + i));
   }
-}
-
-constexpr int64_t kPackedAtOnce = 4 * kLanes;
-
-// Packs `count` codes, one a byte, into exactly their bytes of `out`. `codes` has room for kPackedAtOnce
-// more.
-void pack_codes(uint8_t* codes, int64_t count, int32_t bits, uint8_t* out) {
-  if (bits == 8) return void(memcpy(out, codes, count));
-  const auto pack = [bits](const uint8_t* from, uint8_t* to) {
-    const U bytes = load<U>(from);
-    const U pairs = (bytes & 0x00FF00FF) | ((bytes & 0xFF00FF00) >> (8 - bits));
-    const I quads = I((pairs & 0xFFFF) | ((pairs >> 16) << (2 * bits)));
-    bits == 4 ? store_u16(to, quads) : store_u24(to, quads);
-  };
-  int64_t i = 0;
-  for (; bits == 4 && i + 2 * kPackedAtOnce <= count; i += 2 * kPackedAtOnce, out += kPackedAtOnce) {
-    // The multiply brings each pair of codes together in its upper byte.
-    const auto pairs = [&](int j) { return H(load<UH>(codes + i + j * kPackedAtOnce) * 0x0110) >> 8; };
-    store(out, saturated_bytes(pairs(0), pairs(1)));
-  }
-  for (; i + kPackedAtOnce <= count; i += kPackedAtOnce, out += kPackedAtOnce / 8 * bits)
-    pack(codes + i, out);
-  if (i == count) return;
-  uint8_t last[sizeof(U)];
-  store(codes + count, U{});
-  pack(codes + i, last);
-  memcpy(out, last, packed_bytes(count - i, bits));
 }
 
 }  // namespace

@@ -50,10 +50,10 @@ class FusedCastPlan {
     if (is_static_) {
       caster_->use_stored_scales(worker, row, span);
     } else {
-      int32_t* maxima = caster_->cleared_maxima(worker, span);
+      const Maxima maxima = caster_->cleared_maxima(worker, span);
       // A NaN may have to be skipped.
-      if (span.blocks == 1 && largest <= kInfBits) {
-        store(maxima, splat<I>(largest));
+      if (span.blocks == 1 && largest <= kInfBits && !maxima.below) {
+        store(maxima.largest, splat<I>(largest));
       } else {
         caster_->raise_maxima({values}, span, maxima);
       }
@@ -72,10 +72,6 @@ class FusedCastPlan {
   float* values_ = nullptr;
   std::optional<CastPlan> second_pass_;
 };
-
-FusedCastPlan plan(const FusedCast& problem, const Device& device, Arena& arena) {
-  return {problem, device, arena};
-}
 
 }  // namespace
 }  // namespace qk::cpu

@@ -8,8 +8,10 @@
 
 namespace qk::cpu {
 
-QK_REGISTER_KERNEL(Cast);
-QK_REGISTER_KERNEL(Dequantize);
-QK_REGISTER_KERNEL(FusedCast);
+QK_REGISTER_PLAN(Cast, CastPlan);
+QK_REGISTER_PLAN(FusedCast, FusedCastPlan);
+QK_REGISTER_PLAN(Dequantize, DequantizePlan);
+QK_REGISTER_PLAN(Embedding, DequantizePlan);
+QK_REGISTER_PLAN(Hadamard, HadamardPlan);
 
 }  // namespace qk::cpu

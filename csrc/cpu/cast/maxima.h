@@ -1,4 +1,4 @@
-// The largest magnitude in each block of a span.
+// The largest magnitude in each block of a span, or the two ends of its range.
 #pragma once
 
 #include "cpu/cast/scales.h"
@@ -7,10 +7,16 @@
 namespace qk::cpu {
 namespace {
 
-template <bool kSkipNan, class V>
+// Which magnitudes count. `above` and `below` zero are the range of formats/scale.h.
+enum class Among { all, numbers, above, below };
+
+// A value's magnitude_bits() if it counts. Otherwise it is not positive, and so raises no maximum.
+template <Among kAmong, class V>
 QK_INLINE Bits<V> magnitude(V value) {
+  if constexpr (kAmong == Among::above) return bits_of(value);
+  if constexpr (kAmong == Among::below) return bits_of(value) ^ kSignBit;
   const Bits<V> bits = magnitude_bits(value);
-  if constexpr (kSkipNan) return bits > kInfBits ? Bits<V>{} : bits;
+  if constexpr (kAmong == Among::numbers) return bits > kInfBits ? Bits<V>{} : bits;
   return bits;
 }
 
@@ -28,26 +34,26 @@ QK_INLINE I greatest_of(int64_t count, Vector vector) {
 }
 
 // Over whole vectors.
-template <bool kSkipNan>
+template <Among kAmong>
 QK_INLINE I lane_maxima(const float* x, int64_t count) {
   return greatest_of<Max>(ceil_div(count, kLanes),
-                          [x](int64_t j) { return magnitude<kSkipNan>(load<F>(x + j * kLanes)); });
+                          [x](int64_t j) { return magnitude<kAmong>(load<F>(x + j * kLanes)); });
 }
 
 // Raises maxima[b] to the largest magnitude in block b of the span, whose values are in buffer `x`.
-template <bool kSkipNan>
+template <Among kAmong>
 void raise_maxima(const float* x, const Span span, int32_t* maxima) {
   int64_t b = 0;
   if (span.block_cols == 1) {
     for (; b < span.count; b += kLanes)
-      store(maxima + b, max_of(load<I>(maxima + b), magnitude<kSkipNan>(load<F>(x + b))));
+      store(maxima + b, max_of(load<I>(maxima + b), magnitude<kAmong>(load<F>(x + b))));
     return;
   }
   if (span.is_ragged()) {
     for (; b < span.blocks; ++b) {
       const int64_t begin = span.start(b), end = span.start(b + 1), whole = (end - begin) / kLanes * kLanes;
-      int32_t top = whole > 0 ? reduce<Max>(lane_maxima<kSkipNan>(x + begin, whole)) : 0;
-      for (int64_t i = begin + whole; i < end; ++i) top = std::max(top, magnitude<kSkipNan>(x[i]));
+      int32_t top = whole > 0 ? reduce<Max>(lane_maxima<kAmong>(x + begin, whole)) : 0;
+      for (int64_t i = begin + whole; i < end; ++i) top = std::max(top, magnitude<kAmong>(x[i]));
       maxima[b] = std::max(maxima[b], top);
     }
     return;
@@ -59,13 +65,13 @@ void raise_maxima(const float* x, const Span span, int32_t* maxima) {
       const float* p = group + i;
       QK_UNROLL
       for (int j = 0; j < kLanes; ++j, advance(p, span.block_cols))
-        lanes[j] = max_of(lanes[j], magnitude<kSkipNan>(load<F>(p)));
+        lanes[j] = max_of(lanes[j], magnitude<kAmong>(load<F>(p)));
     }
     store(maxima + b, max_of(load<I>(maxima + b), reduce_each<Max>(lanes)));
   }
   for (; b < span.blocks; ++b) {
     const int64_t begin = span.start(b);
-    maxima[b] = std::max(maxima[b], reduce<Max>(lane_maxima<kSkipNan>(x + begin, span.start(b + 1) - begin)));
+    maxima[b] = std::max(maxima[b], reduce<Max>(lane_maxima<kAmong>(x + begin, span.start(b + 1) - begin)));
   }
 }
 
@@ -75,7 +81,18 @@ struct PairMax {
   QK_INLINE I operator()(I a, I b) const { return I(max_of(H(a), H(b))); }
 };
 
-QK_INLINE I pair_magnitudes(const uint8_t* p) { return load<I>(p) & 0x7FFF7FFF; }
+template <Among kAmong>
+QK_INLINE I pair_magnitudes(I pairs) {
+  static_assert(kAmong != Among::numbers);
+  return kAmong == Among::all     ? pairs & 0x7FFF7FFF
+         : kAmong == Among::below ? I(U(pairs) ^ 0x80008000)
+                                  : pairs;
+}
+
+template <Among kAmong>
+QK_INLINE I pair_magnitudes(const uint8_t* p) {
+  return pair_magnitudes<kAmong>(load<I>(p));
+}
 
 // The larger of each pair, as the bits of an fp32.
 QK_INLINE I widen_larger(I pairs, DType dtype) {
@@ -87,18 +104,21 @@ QK_INLINE I widen_larger(I pairs, DType dtype) {
 }
 
 // The largest magnitude among whole vectors of any dtype.
+template <Among kAmong = Among::all>
 QK_INLINE int32_t largest_in(const Dense x, int64_t i, int64_t end) {
   if (x.dtype == DType::float32)
-    return reduce<Max>(lane_maxima<false>(static_cast<const float*>(x.data) + i, end - i));
+    return reduce<Max>(lane_maxima<kAmong>(static_cast<const float*>(x.data) + i, end - i));
   const uint8_t* from = offset(x.data, 2 * i);
   const int64_t vectors = ceil_div(end - i, kLanes);
-  I pairs =
-      greatest_of<PairMax>(vectors / 2, [from](int64_t j) { return pair_magnitudes(from + j * sizeof(I)); });
-  if (vectors % 2) pairs = PairMax{}(pairs, load_u16(from + vectors / 2 * sizeof(I)) & 0x7FFF);
+  I pairs = greatest_of<PairMax>(vectors / 2,
+                                 [from](int64_t j) { return pair_magnitudes<kAmong>(from + j * sizeof(I)); });
+  if (vectors % 2)
+    pairs = PairMax{}(pairs, pair_magnitudes<kAmong>(load_u16(from + vectors / 2 * sizeof(I))));
   return reduce<Max>(widen_larger(pairs, x.dtype));
 }
 
 // As raise_maxima, for a span of whole vectors that is not ragged.
+template <Among kAmong>
 void raise_narrow_maxima(const Dense x, const Span span, int32_t* maxima) {
   const int64_t cols = span.block_cols;
   const bool in_groups = span.head == cols && (cols == kLanes || cols % (2 * kLanes) == 0);
@@ -108,22 +128,66 @@ void raise_narrow_maxima(const Dense x, const Span span, int32_t* maxima) {
     I lanes[kLanes] = {}, pairs;
     if (cols == kLanes) {
       QK_UNROLL
-      for (int j = 0; j < kLanes / 2; ++j) lanes[j] = pair_magnitudes(group + j * sizeof(I));
+      for (int j = 0; j < kLanes / 2; ++j) lanes[j] = pair_magnitudes<kAmong>(group + j * sizeof(I));
       pairs = reduce_halves<PairMax>(lanes);
     } else {
       for (int64_t i = 0; i < cols; i += 2 * kLanes) {
         const uint8_t* p = group + 2 * i;
         QK_UNROLL
         for (int j = 0; j < kLanes; ++j, advance(p, 2 * cols))
-          lanes[j] = PairMax{}(lanes[j], pair_magnitudes(p));
+          lanes[j] = PairMax{}(lanes[j], pair_magnitudes<kAmong>(p));
       }
       pairs = reduce_each<PairMax>(lanes);
     }
     store(maxima + b, max_of(load<I>(maxima + b), widen_larger(pairs, x.dtype)));
   }
   for (; b < span.blocks; ++b)
-    maxima[b] = std::max(maxima[b], largest_in(x, span.start(b), span.start(b + 1)));
+    maxima[b] = std::max(maxima[b], largest_in<kAmong>(x, span.start(b), span.start(b + 1)));
 }
+
+// ---- Any dtype
+
+// A 16-bit x must suit raise_narrow_maxima.
+template <Among kAmong>
+QK_INLINE void raise_maxima(const Dense x, const Span& span, int32_t* maxima) {
+  x.dtype == DType::float32 ? raise_maxima<kAmong>(static_cast<const float*>(x.data), span, maxima)
+                            : raise_narrow_maxima<kAmong>(x, span, maxima);
+}
+
+// What is known of some blocks' values.
+struct Maxima {
+  int32_t* largest;  // With zero points, only among the values above zero.
+  int32_t* below;    // Null without zero points.
+
+  QK_INLINE Maxima from(int64_t block) const { return {largest + block, below ? below + block : nullptr}; }
+
+  // To the end of a vector.
+  QK_INLINE Maxima cleared(int64_t blocks) const {
+    for (int64_t b = 0; b < blocks; b += kLanes) store(largest + b, I{});
+    for (int64_t b = 0; below && b < blocks; b += kLanes) store(below + b, I{});
+    return *this;
+  }
+
+  void raise_to(const Maxima& other, int64_t blocks) const {
+    for (int64_t b = 0; b < blocks; ++b) largest[b] = std::max(largest[b], other.largest[b]);
+    for (int64_t b = 0; below && b < blocks; ++b) below[b] = std::max(below[b], other.below[b]);
+  }
+};
+
+// A Maxima for each worker.
+class MaximaBuffers {
+ public:
+  MaximaBuffers() = default;
+  MaximaBuffers(const Layout& layout, int64_t capacity, int64_t workers, Arena& arena)
+      : largest_(arena.take<int32_t>(workers, capacity)) {
+    if (layout.has_zero_point) below_ = arena.take<int32_t>(workers, capacity);
+  }
+
+  Maxima operator[](int64_t worker) const { return {largest_[worker], below_[worker]}; }
+
+ private:
+  PerWorker<int32_t> largest_, below_;
+};
 
 // ---- A whole tensor
 
@@ -141,8 +205,8 @@ int32_t largest_magnitude(const void* x, int64_t first, int64_t end) {
       prefetch_near(p, 4 * kLine);
       I& top = tops[stream % 2];
       for (size_t j = 0; j < kLine; j += sizeof(I))
-        top =
-            kSize == 4 ? max_of(top, magnitude_bits(load<F>(p + j))) : PairMax{}(top, pair_magnitudes(p + j));
+        top = kSize == 4 ? max_of(top, magnitude_bits(load<F>(p + j)))
+                         : PairMax{}(top, pair_magnitudes<Among::all>(p + j));
     }
   }
   I top = kSize == 4 ? max_of(tops[0], tops[1]) : widen_larger(PairMax{}(tops[0], tops[1]), kDtype);

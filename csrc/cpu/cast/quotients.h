@@ -60,7 +60,7 @@ struct Quotients {
 
   Dense x;  // In whole vectors.
   Span span;
-  const float* multipliers;
+  SpanScales scales;
   Division division;
   // Under a multiplier below this, no code's value saturates. It is 0 if some x may be NaN, or both beyond
   // kLargest and far beyond its scale.
@@ -69,9 +69,9 @@ struct Quotients {
 
   QK_INLINE F vector(int64_t i) const { return load_values(offset(x.data, i * size_of(x.dtype)), x.dtype); }
 
-  // A span is tame if no quotient can be NaN, and nothing overflows. If it is, and it suits the GroupLayout,
-  // this calls `body(i, quotients, multipliers, is_uncorrected)` for each whole group. Returns how many
-  // values that covered. A zero quotient may have either sign, unless the layout drops signs.
+  // The fast path, for a span where no quotient can be NaN and nothing overflows. If this is one, and suits
+  // the GroupLayout, it calls `body(i, quotients, multipliers, is_uncorrected)` for each whole group. Returns
+  // how many values that covered. A zero quotient may have either sign, unless the layout drops signs.
   template <class Groups, class Body>
   QK_INLINE int64_t for_each_fast_group(Body body) const {
     constexpr int64_t kValues = kGroupVectors * kLanes, kSize = size_of(Groups::kDtype);
@@ -90,16 +90,18 @@ struct Quotients {
             prefetch_near(ahead.from, ahead.distance + (i + j * kLanes) * ahead.step);
           const F value = Groups::vector(offset(x.data, i * kSize), j),
                   reciprocal = Groups::entry(reciprocals, shift, i, j);
-          quotients[j] = needs_correction
-                             ? corrected_product(value, Groups::entry(multipliers, shift, i, j), reciprocal)
-                             : value * reciprocal;
+          quotients[j] =
+              needs_correction
+                  ? corrected_product(value, Groups::entry(scales.multipliers, shift, i, j), reciprocal)
+                  : value * reciprocal;
         }
       };
       const auto finish = [&](int64_t i, Group& quotients) __attribute__((always_inline)) {
-        Group scales;
+        Group multipliers;
         QK_UNROLL
-        for (int j = 0; j < kGroupVectors; ++j) scales[j] = Groups::entry(multipliers, shift, i, j);
-        body(i, quotients, scales, !needs_correction);
+        for (int j = 0; j < kGroupVectors; ++j)
+          multipliers[j] = Groups::entry(scales.multipliers, shift, i, j);
+        body(i, quotients, multipliers, !needs_correction);
       };
       // Division runs a group ahead. From load to store is a longer chain than a Zen's scheduler sees past.
       Group next;
@@ -120,7 +122,7 @@ struct Quotients {
   QK_INLINE void for_each_from(int64_t first, Body body) const {
     for (int64_t i = first; i < span.count; i += kLanes) {
       prefetch(ahead.from, ahead.distance + i * ahead.step);
-      const F multiplier = multiplier_at(span, multipliers, i);
+      const F multiplier = entry_at(span, scales.multipliers, i);
       body(i, vector(i) / divisor(multiplier), multiplier);
     }
   }
@@ -134,13 +136,14 @@ struct Quotients {
     return multiply_add(multiply_add(-estimate, multiplier, value), reciprocal, estimate);
   }
 
-  // Returns whether all the multipliers are tame.
+  // Returns whether all the multipliers suit the fast path.
   QK_INLINE bool find_reciprocals(float* reciprocals) const {
     const float limit = std::min(kLargest, fast_limit);
     I extreme{};
     for (int64_t b = 0, entries = span.entries(); b < entries; b += kLanes) {
-      const F multiplier =
-          lane_numbers() < static_cast<int32_t>(entries - b) ? load<F>(multipliers + b) : splat<F>(1.0f);
+      const F multiplier = lane_numbers() < static_cast<int32_t>(entries - b)
+                               ? load<F>(scales.multipliers + b)
+                               : splat<F>(1.0f);
       extreme |= ~((multiplier > 1 / kLargest) & (multiplier < limit));
       store(reciprocals + b, 1.0f / multiplier);
     }

@@ -1,13 +1,18 @@
-// Block scales along a run of columns: reading and writing them, and pairing them with vectors.
+// Block scales and zero points along a run of columns: reading and writing them, and pairing them with
+// vectors.
 #pragma once
 
+#include "cpu/runtime/workers.h"
 #include "cpu/simd/rows.h"
 #include "formats/scale.h"
 
 namespace qk::cpu {
 namespace {
 
-// Columns [first, first + count) of a row, and the blocks that they touch. `first` is a multiple of kLanes.
+// Spans start on a multiple of this, which is whole vectors and whole bytes of codes.
+constexpr int64_t kSpanUnit = std::max(kLanes, kOctet);
+
+// Columns [first, first + count) of a row, and the blocks that they touch.
 struct Span {
   int64_t first, count;
   int64_t first_block, blocks;
@@ -34,7 +39,7 @@ struct Span {
            (head == block_cols && block_cols >= kLanes && (block_cols & (block_cols - 1)) == 0);
   }
 
-  // From a column to its entry after spread_multipliers(), unless the span is ragged.
+  // From a column to its entry after spread(), unless the span is ragged.
   QK_INLINE int shift() const {
     return blocks == 1 ? 63 : __builtin_ctzll(is_regular() ? block_cols : kLanes);
   }
@@ -54,6 +59,27 @@ QK_INLINE int64_t scale_capacity(const Layout& layout, int64_t cols) {
   return (ragged ? cols : layout.col_blocks == 1 ? 1 : ceil_div(cols, kLanes)) + kLanes;
 }
 
+// A span's entries: what its codes are multiplied by, and what is taken from them first.
+struct SpanScales {
+  float* multipliers;
+  float* zero_points;  // Null if the layout has none.
+};
+
+// A SpanScales for each worker, for spans of up to `cols` columns.
+class ScaleBuffers {
+ public:
+  ScaleBuffers() = default;
+  ScaleBuffers(const Layout& layout, int64_t cols, int64_t workers, Arena& arena)
+      : multipliers_(arena.take<float>(workers, scale_capacity(layout, cols))) {
+    if (layout.has_zero_point) zero_points_ = arena.take<float>(workers, scale_capacity(layout, cols));
+  }
+
+  SpanScales operator[](int64_t worker) const { return {multipliers_[worker], zero_points_[worker]}; }
+
+ private:
+  PerWorker<float> multipliers_, zero_points_;
+};
+
 // The matrix as one long row, if its blocks and codes keep their order that way. Short rows then cost
 // nothing extra.
 QK_INLINE Layout flattened(Layout layout) {
@@ -69,80 +95,106 @@ QK_INLINE Layout flattened(Layout layout) {
   return layout;
 }
 
-// ---- Stored scales
+// ---- Stored scales and zero points, of `size` bytes each
 
-// Scales `index` onwards, of `total`. Lanes past the last are zero.
-QK_INLINE I load_scales(const void* scales, const ScaleType& type, int64_t index, int64_t total) {
-  const int64_t size = type.bytes();
-  const uint8_t* from = offset(scales, index * size);
+QK_INLINE I load_stored(const uint8_t* from, int64_t size) {
+  return size == 4 ? load<I>(from) : size == 2 ? load_u16(from) : load_u8(from);
+}
+
+// `convert(bytes)` of entries `index` onwards, of `total`. Those past the last are zero bytes.
+template <class Convert>
+QK_INLINE auto load_entries(const void* entries, int64_t size, int64_t index, int64_t total,
+                            Convert convert) {
+  const uint8_t* from = offset(entries, index * size);
   uint8_t last[sizeof(I)];
   if (total - index < kLanes) {
     store(last, I{});
     memcpy(last, from, (total - index) * size);
     from = last;
   }
-  return type.is_fp32() ? load<I>(from) : load_u8(from);
+  return convert(from);
 }
 
-QK_INLINE void store_scale(void* scales, const ScaleType& type, int64_t index, int32_t stored) {
-  type.is_fp32() ? store(offset(scales, 4 * index), stored) : store(offset(scales, index), uint8_t(stored));
+QK_INLINE I load_entries(const void* entries, int64_t size, int64_t index, int64_t total) {
+  return load_entries(entries, size, index, total, [size](const uint8_t* p) { return load_stored(p, size); });
+}
+
+QK_INLINE void store_entry(void* entries, int64_t size, int64_t index, int32_t stored) {
+  uint8_t* to = offset(entries, index * size);
+  size == 4 ? store(to, stored) : size == 2 ? store(to, uint16_t(stored)) : store(to, uint8_t(stored));
 }
 
 // The first `count` lanes, or all of them.
-QK_INLINE void store_scales(void* scales, const ScaleType& type, int64_t index, int64_t count, I stored) {
+QK_INLINE void store_entries(void* entries, int64_t size, int64_t index, int64_t count, I stored) {
   if (count >= kLanes) {
-    type.is_fp32() ? store(offset(scales, 4 * index), stored) : store_u8(offset(scales, index), stored);
+    uint8_t* to = offset(entries, index * size);
+    size == 4 ? store(to, stored) : size == 2 ? store_u16(to, stored) : store_u8(to, stored);
   } else {
-    for (int i = 0; i < count; ++i) store_scale(scales, type, index + i, stored[i]);
+    for (int i = 0; i < count; ++i) store_entry(entries, size, index + i, stored[i]);
   }
 }
+
+QK_INLINE F load_zero_points(const uint8_t* from) { return to_float(load_i8(from)); }
 
 // The multipliers of scales [index, index + count), and arbitrary ones to the end of a vector.
 void read_multipliers(const Quantized& q, int64_t index, int64_t count, float* multipliers) {
   const Layout layout = q.layout;
   const void* scales = q.scale;
   const float global = layout.scale.is_two_level() ? *q.global_scale : 1.0f;
-  const int64_t total = layout.row_blocks * layout.col_blocks;
+  const int64_t size = layout.scale.bytes();
+  const bool is_half = layout.scale == kFp16Scale;  // Most processors have an instruction for it.
   for (int64_t b = 0; b < count; b += kLanes) {
-    prefetch(scales, (index + b) * layout.scale.bytes() + 512);
-    store(multipliers + b,
-          multiplier<F>(load_scales(scales, layout.scale, index + b, total), layout, global));
+    prefetch(scales, (index + b) * size + 512);
+    store(multipliers + b, load_entries(scales, size, index + b, layout.blocks(), [&](const uint8_t* p) {
+            return is_half ? load_half(p) : multiplier<F>(load_stored(p, size), layout, global);
+          }));
   }
 }
 
-// ---- Pairing scales with vectors
+// ---- Pairing entries with vectors
 
-// Readies one multiplier for each block for for_each_vector. A span that is not regular needs one for each
-// vector, or if it is ragged, for each column.
-QK_INLINE void spread_multipliers(const Span& span, float* multipliers) {
+// Readies one entry for each block for for_each_vector. A span that is not regular needs one for each vector,
+// or if it is ragged, for each column.
+QK_INLINE void spread(const Span& span, float* entries) {
   if (span.is_regular()) return;
   const int64_t cols = span.is_ragged() ? 1 : kLanes;
-  if (span.is_ragged()) store(multipliers + span.count, splat<F>(1.0f));
-  for (int64_t b = span.blocks - 1; b >= 0 && span.block_cols > 1; --b) {
-    std::fill(multipliers + span.start(b) / cols, multipliers + ceil_div(span.start(b + 1), cols),
-              float{multipliers[b]});
-  }
+  if (span.is_ragged()) store(entries + span.count, splat<F>(1.0f));
+  for (int64_t b = span.blocks - 1; b >= 0 && span.block_cols > 1; --b)
+    std::fill(entries + span.start(b) / cols, entries + ceil_div(span.start(b + 1), cols), float{entries[b]});
 }
 
-QK_INLINE F multiplier_at(const Span& span, const float* multipliers, int64_t i) {
-  return span.is_ragged() ? load<F>(multipliers + i) : splat<F>(multipliers[i >> span.shift()]);
+QK_INLINE void spread(const Span& span, SpanScales scales) {
+  spread(span, scales.multipliers);
+  if (scales.zero_points) spread(span, scales.zero_points);
 }
 
-QK_INLINE void read_multipliers(const Quantized& q, int64_t row, const Span& span, float* multipliers) {
-  const int64_t row_block = q.layout.block_rows == 1 ? row : row / q.layout.block_rows;
-  read_multipliers(q, row_block * q.layout.col_blocks + span.first_block, span.blocks, multipliers);
-  spread_multipliers(span, multipliers);
+QK_INLINE F entry_at(const Span& span, const float* entries, int64_t i) {
+  return span.is_ragged() ? load<F>(entries + i) : splat<F>(entries[i >> span.shift()]);
 }
 
-// Calls `body(i, multiplier)` for each vector that starts within the span's first `count` columns.
+QK_INLINE void read_scales(const Quantized& q, int64_t row, const Span& span, SpanScales scales) {
+  const Layout& layout = q.layout;
+  const int64_t index =
+      (layout.block_rows == 1 ? row : row / layout.block_rows) * layout.col_blocks + span.first_block;
+  read_multipliers(q, index, span.blocks, scales.multipliers);
+  for (int64_t b = 0; scales.zero_points && b < span.blocks; b += kLanes)
+    store(scales.zero_points + b,
+          load_entries(q.zero_point, 1, index + b, layout.blocks(), load_zero_points));
+  spread(span, scales);
+}
+
+// Calls `body(i, entry)` for each vector that starts within the span's first `count` columns.
+// `entry(entries)` is that vector's multipliers or zero points.
 template <class Body>
-QK_INLINE void for_each_vector(const Span& span, int64_t count, const float* multipliers, Body body) {
+QK_INLINE void for_each_vector(const Span& span, int64_t count, Body body) {
   if (span.is_ragged()) {
-    for (int64_t i = 0; i < count; i += kLanes) body(i, load<F>(multipliers + i));
+    for (int64_t i = 0; i < count; i += kLanes)
+      body(i, [i](const float* entries) { return load<F>(entries + i); });
     return;
   }
   const int shift = span.shift();
-  for (int64_t i = 0; i < count; i += kLanes) body(i, splat<F>(multipliers[i >> shift]));
+  for (int64_t i = 0; i < count; i += kLanes)
+    body(i, [entry = i >> shift](const float* entries) { return splat<F>(entries[entry]); });
 }
 
 }  // namespace

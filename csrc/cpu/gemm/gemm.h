@@ -51,9 +51,8 @@ class Gemm {
       pair_sums_ = arena.take<U>(workers_, block_cols_);
     }
     if constexpr (!kExact) {
-      const int64_t capacity =
-          std::max(scale_capacity(p.w.layout, block_words_), FloatRows::multiplier_capacity(p, kPackedWords));
-      multipliers_ = arena.take<float>(workers_, capacity);
+      x_scales_ = FloatRows::scale_buffers(p, kPackedWords, workers_, arena);
+      w_scales_ = {p.w.layout, block_words_, workers_, arena};
     }
   }
 
@@ -65,7 +64,7 @@ class Gemm {
       const int64_t vectors = ceil_div(std::min(slab, p_.m - first), kLanes);
       const int64_t packers = std::min(workers_, workers_for(device_, vectors * kLanes * words_, vectors));
       parallel_for(device_, packers, vectors, 1, [&](int64_t worker, int64_t begin, int64_t end) {
-        for (int64_t vector = begin; vector < end; ++vector) pack(x, worker, first, vector, vectors);
+        for (int64_t vector = begin; vector < end; ++vector) pack_x(x, worker, first, vector, vectors);
       });
       // A task is a group of weight rows against one part of the slab.
       parallel_for(device_, workers_, m_parts_ * groups, block_cols_ / kGroup,
@@ -101,31 +100,30 @@ class Gemm {
   int64_t packed_stride() const { return round_up(block_words_, 32) + 16; }
 
   // Transposes one vector of the slab's rows into its panel. Rows past the end of x are zeros.
-  void pack(const FloatRows& x, int64_t worker, int64_t first, int64_t vector, int64_t vectors) const {
+  void pack_x(const FloatRows& x, int64_t worker, int64_t first, int64_t vector, int64_t vectors) const {
     const int64_t row = first + vector * kLanes, rows = std::min<int64_t>(kLanes, p_.m - row);
     const int64_t panel = vector / kVectors, width = std::min(kVectors, vectors - panel * kVectors) * kLanes;
     uint32_t* out = x_ + panel * kPanel * words_ + vector % kVectors * kLanes;
-    uint32_t* staged = packed_[worker];
+    uint32_t* words = packed_[worker];
     if constexpr (kExact) store(x_multipliers_ + vector * kLanes, row_multipliers(p_.x, row, rows));
-    memset(staged + rows * kPackedWords, 0, (kLanes - rows) * kPackedWords * 4);
+    memset(words + rows * kPackedWords, 0, (kLanes - rows) * kPackedWords * 4);
     U compensation[kLanes] = {};
     for (int64_t word = 0; word < words_; word += kPackedWords) {
       const int64_t col = word * kDepth, cols = std::min(kPackedWords * kDepth, p_.k - col);
       for (int64_t i = 0; i < rows; ++i) {
         if constexpr (kPaired) {
           compensation[i] = read_paired_words(p_.x.data + (row + i) * p_.k + col, cols,
-                                              staged + i * kPackedWords, compensation[i]);
+                                              words + i * kPackedWords, compensation[i]);
         } else if constexpr (kExact) {
-          read_int8_words(p_.x.data + (row + i) * p_.k + col, cols, kDotBias, staged + i * kPackedWords);
+          read_int8_words(p_.x.data + (row + i) * p_.k + col, cols, kDotBias, words + i * kPackedWords);
         } else {
-          x.read(row + i, col, cols, multipliers_[worker],
-                 reinterpret_cast<float*>(staged + i * kPackedWords));
+          x.read(row + i, col, cols, x_scales_[worker], reinterpret_cast<float*>(words + i * kPackedWords));
         }
       }
       for (int64_t j = 0, count = std::min(kPackedWords, words_ - word); j < count; j += kLanes) {
         U square[kLanes];
         QK_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load<U>(staged + i * kPackedWords + j);
+        for (int i = 0; i < kLanes; ++i) square[i] = load<U>(words + i * kPackedWords + j);
         transpose(square);
         for (int64_t i = 0; i < std::min<int64_t>(kLanes, count - j); ++i)
           store(out + (word + j + i) * width, square[i]);
@@ -135,8 +133,8 @@ class Gemm {
   }
 
   // Points the tile at words [word, word + tile.words) of `cols` weight rows. Rows past the end are zeros.
-  __attribute__((noinline)) void stage(const Reader& w, int64_t worker, int64_t col, int64_t cols,
-                                       int64_t word, Tile& tile) const {
+  __attribute__((noinline)) void pack_weights(const Reader& w, int64_t worker, int64_t col, int64_t cols,
+                                              int64_t word, Tile& tile) const {
     const int64_t first = word * kDepth, count = std::min(tile.words * kDepth, p_.k - first);
     // A row's last word may run into the next row, against zeros in x, but not off the weight's end.
     if (kCodesAreWords && (p_.n - col - cols + 1) * p_.k >= words_ * kDepth) {
@@ -161,7 +159,7 @@ class Gemm {
       } else if constexpr (kExact) {
         read_int8_words(codes, count, 0, out);
       } else {
-        w.read(col + row, span, kFloatMax, multipliers_[worker], reinterpret_cast<float*>(out), ahead);
+        w.read(col + row, span, kFloatMax, w_scales_[worker], reinterpret_cast<float*>(out), ahead);
       }
     }
     for (int64_t row = rows; row < cols; ++row, out += stride) memset(out, 0, tile.words * 4);
@@ -181,7 +179,7 @@ class Gemm {
       Tile tile{};
       tile.words = std::min(block_words_, words_ - word);
       tile.accumulate = word > 0;
-      if (words_ > 0) stage(w, worker, col, cols, word, tile);
+      if (words_ > 0) pack_weights(w, worker, col, cols, word, tile);
       const uint8_t* const block = tile.w;
       const bool is_last = word + tile.words == words_;
       // Each tile prefetches its share of whatever streams: the next weight rows, or the next panel. Those
@@ -196,15 +194,15 @@ class Gemm {
         }
         tile.x = panel(vector, word);
         const int64_t first = vector * kLanes, panel_rows = std::min(kPanel, rows - first);
-        const int64_t share = ceil_div(panel_rows, kTilesPerLine);
+        const int64_t lines = ceil_div(panel_rows, kTilesPerLine);
         // Sums that need not outlast their panel all take the same place, which stays in L1.
         uint32_t* const sums = sums_[worker] + (words_ > block_words_ ? first * block_cols_ : 0);
-        tile.output_lines = is_last ? share : 0;
+        tile.output_lines = is_last ? lines : 0;
         for (int64_t t = 0; t < tiles; ++t) {
           tile.w = block + t * kTileRows * tile.w_stride;
           tile.sums = sums + t * kTileRows * kPanel;
           const int64_t line =
-              (row + first + t % kTilesPerLine * share) * p_.n + col + t / kTilesPerLine * 16;
+              (row + first + t % kTilesPerLine * lines) * p_.n + col + t / kTilesPerLine * 16;
           tile.output = {address(p_.out) + line * size, p_.n * size};
           multiply_tile<kExact>(tile, std::min(kVectors, vectors - vector));
           tile.input.next += tile.words * tile.input.step;
@@ -271,7 +269,7 @@ class Gemm {
   float* x_multipliers_;
   PerWorker<uint32_t> packed_, sums_, compensation_;
   PerWorker<U> pair_sums_;  // For each weight row of a block, from read_paired_words.
-  PerWorker<float> multipliers_;
+  ScaleBuffers x_scales_, w_scales_;
 };
 
 }  // namespace

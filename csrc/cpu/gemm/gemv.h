@@ -1,4 +1,5 @@
-// What the products for a few rows of x share. All their time goes on streaming the weight once.
+// What the gemv kernels share. They are the products for a few rows of x, and all their time goes on
+// streaming the weight once.
 //
 // Lanes run along k, and kLanes weight rows are read together, straight from their codes. Those rows are far
 // apart: a worker cuts its range into kLanes runs and walks them side by side. One core of an Ice Lake Xeon

@@ -1,4 +1,4 @@
-// The product for a few rows of x, in fp32.
+// The gemv in fp32, for any operands.
 //
 // The quick way sums code × x over part of a block and scales that sum, which saves a multiply for each
 // weight. The plain way decodes a weight row as dequantize would. It takes the rows and formats that the
@@ -21,34 +21,38 @@ class FloatGemv {
         multiplier_stride_(round_up(scale_capacity(p.w.layout, words_), kLanes)),
         x_(arena.take<float>(padded_rows(p.m) * words_)),
         chunked_x_(arena.take<float>(padded_rows(p.m) * words_)),
-        x_multipliers_(arena.take<float>(FloatRows::multiplier_capacity(p, p.k))),
-        multipliers_(arena.take<float>(streams_.workers(), kLanes * multiplier_stride_)),
+        x_scales_(FloatRows::scale_buffers(p, p.k, 1, arena)),
+        entries_(arena.take<float>(streams_.workers(), (1 + p.w.layout.has_zero_point) * zero_points())),
         decoded_(arena.take<float>(streams_.workers(), words_)) {}
 
   void run() const {
     const FloatRows x(p_);
     for (int64_t i = 0; i < p_.m; ++i) {
       memset(x_ + (i + 1) * words_ - kLongestChunk, 0, kLongestChunk * sizeof(float));
-      x.read(i, 0, p_.k, x_multipliers_, x_ + i * words_);
+      x.read(i, 0, p_.k, x_scales_[0], x_ + i * words_);
     }
     memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * sizeof(float));
     const Reader w(p_.w);
+    const WeightBlocks blocks{span_, p_.w.layout.has_zero_point};
     w.with_decoder(
-        [&](auto decoder) { with_chunk(decoder, span_, [&](const auto& chunk) { run(w, chunk); }); });
+        [&](auto decoder) { with_chunk(decoder, blocks, [&](const auto& chunk) { run(w, chunk); }); });
   }
 
  private:
   static constexpr int64_t kLongestChunk = 8 * kLanes;
 
-  // Scaling last must not change which products underflow or saturate. Lifted by these, no code × x is
+  // Scaling last must not change which products underflow or saturate. Prescaled by these, no code × x is
   // subnormal, and a scale under which some code might saturate becomes Inf.
   static constexpr float kXPrescale = 0x1p40f, kScalePrescale = 0x1p16f;
   // Below this, dequantize may round code × scale to a subnormal. Under an e8m0 scale that is still exact.
   static constexpr float kLeastScale = 0x1p-100f;
 
+  // Where they start among a worker's entries, which are kLanes rows of multipliers and then of zero points.
+  int64_t zero_points() const { return kLanes * multiplier_stride_; }
+
   template <class Chunk>
   void run(const Reader& w, const Chunk& chunk) const {
-    const int64_t quick_rows = count_quick_rows<Chunk>();
+    const int64_t quick_rows = count_quick_rows(chunk);
     const float factor = chunk.factor() * kScalePrescale;
     if (quick_rows > 0) arrange_x<Chunk>();
     streams_.run(RowOrder::far_apart, nullptr, [&](int64_t worker, const StreamRows& rows, U* sums) {
@@ -56,9 +60,9 @@ class FloatGemv {
       while (quick.count > 0 && quick[quick.count - 1] >= quick_rows) --quick.count;
       F lanes[kMostGemvRows][kLanes];
       if (quick.count > 0) {
-        read_prescaled_multipliers(quick, factor, multipliers_[worker]);
+        read_entries(quick, factor, entries_[worker]);
         for_each_row_group(p_.m, [&](int64_t row, auto m) {
-          multiply<m()>(chunk, chunked_x_ + row * words_, quick, multipliers_[worker], lanes + row);
+          multiply<m()>(chunk, chunked_x_ + row * words_, quick, entries_[worker], lanes + row);
         });
       }
       if (!reduce_lanes(lanes, quick.count, rows.count, sums)) multiply_plainly(w, worker, rows, sums);
@@ -79,16 +83,17 @@ class FloatGemv {
   // The quick way takes the rows before this one. A row's last chunk may run into the next row, against zeros
   // in x, but not off the weight's end.
   template <class Chunk>
-  int64_t count_quick_rows() const {
+  int64_t count_quick_rows(const Chunk& chunk) const {
     constexpr int64_t kCols = Chunk::kParts * kLanes;
     const Layout& layout = p_.w.layout;
     const bool blocks_suit =
         !span_.is_ragged() && span_.has_blocks_of(Chunk::kLeastBlock) && kCols >> span_.shift() <= kLanes;
     if (!blocks_suit || (layout.scale.is_two_level() && std::abs(*p_.w.global_scale) < kLeastScale)) return 0;
-    return p_.n + 1 - ceil_div(packed_bytes(round_up(p_.k, kCols), Chunk::kBits), layout.row_bytes);
+    return p_.n + 1 -
+           ceil_div(packed_bytes(round_up(p_.k, kCols), chunk.bits) + Chunk::kSlack, layout.row_bytes);
   }
 
-  // In the chunks' order, and lifted.
+  // In the chunks' order, and prescaled.
   template <class Chunk>
   void arrange_x() const {
     constexpr int kCols = Chunk::kParts * kLanes;
@@ -103,45 +108,48 @@ class FloatGemv {
     }
   }
 
-  // Each row's multipliers times `factor`, with NaN for one that is too small, then zeros to the last chunk's
-  // end.
-  __attribute__((noinline)) void read_prescaled_multipliers(const StreamRows rows, float factor,
-                                                            float* out) const {
+  // Each row's multipliers times `factor`, with NaN for one that is too small, and its zero points. Zeros
+  // follow both, to the last chunk's end.
+  __attribute__((noinline)) void read_entries(const StreamRows rows, float factor, float* entries) const {
     const Layout layout = p_.w.layout;
     const Span span = span_;
-    const void* scales = p_.w.scale;
-    const int64_t total = layout.row_blocks * layout.col_blocks, stride = multiplier_stride_;
-    const int64_t entries = span.entries();
-    const auto read = [&](int64_t size, auto convert) {
+    const int64_t total = layout.blocks(), stride = multiplier_stride_, count = span.entries();
+    const auto read = [&](const void* stored, int64_t size, float* out, auto convert) {
       for (int r = 0; r < kLanes; ++r, out += stride) {
         const int64_t first = (layout.block_rows == 1 ? rows[r] : rows[r] / layout.block_rows) * span.blocks;
         const int64_t whole = std::min(span.blocks, total - first - kLanes + 1),
                       ahead = span.blocks * size + 64;
         int64_t b = 0;
         for (; b < whole; b += kLanes) {
-          prefetch_near(scales, (first + b) * size + ahead);
-          store(out + b, convert(offset(scales, (first + b) * size)));
+          prefetch_near(stored, (first + b) * size + ahead);
+          store(out + b, convert(offset(stored, (first + b) * size)));
         }
-        if (b < span.blocks) {
-          uint8_t last[sizeof(F)] = {};
-          memcpy(last, offset(scales, (first + b) * size), (span.blocks - b) * size);
-          store(out + b, convert(last));
-        }
-        spread_multipliers(span, out);
-        store(out + entries, F{});
+        if (b < span.blocks) store(out + b, load_entries(stored, size, first + b, total, convert));
+        spread(span, out);
+        store(out + count, F{});
       }
     };
-    if (layout.scale.is_fp32()) {
-      read(4, [factor](const uint8_t* p) {
-        return magnitude_bits(load<F>(p)) < bits_of(kLeastScale) ? nan_of<F>() : load<F>(p) * factor;
-      });
-    } else if (layout.scale.is_power_of_two()) {
+    const auto checked = [factor](F scale) {
+      return U(magnitude_bits(scale)) - 1 < bits_of(kLeastScale) - 1u ? nan_of<F>() : scale * factor;
+    };
+    const ScaleType& type = layout.scale;
+    const float global = type.is_two_level() ? *p_.w.global_scale : 1.0f;
+    if (type.is_fp32()) {
+      read(p_.w.scale, 4, entries, [&](const uint8_t* p) { return checked(load<F>(p)); });
+    } else if (type == kFp16Scale) {
+      read(p_.w.scale, 2, entries, [factor](const uint8_t* p) { return load_half(p) * factor; });
+    } else if (type.is_power_of_two()) {
       factor *= e8m0_code_unit(layout.element);
-      read(1, [factor](const uint8_t* p) { return F(e8m0_power(load_u8(p))) * factor; });
+      read(p_.w.scale, 1, entries, [factor](const uint8_t* p) { return F(e8m0_power(load_u8(p))) * factor; });
+    } else if (type.code == kE4m3) {
+      factor *= E4m3Decoder::kFactor * global;
+      read(p_.w.scale, 1, entries, [factor](const uint8_t* p) { return load_e4m3(p) * factor; });
     } else {
-      factor *= E4m3Decoder::kFactor * *p_.w.global_scale;
-      read(1, [factor](const uint8_t* p) { return load_e4m3(p) * factor; });
+      read(p_.w.scale, type.bytes(), entries, [&](const uint8_t* p) {
+        return checked(multiplier<F>(load_stored(p, type.bytes()), layout, global));
+      });
     }
+    if (layout.has_zero_point) read(p_.w.zero_point, 1, entries + zero_points(), load_zero_points);
   }
 
   // Sets lanes[i][r] to lane sums of row i of kM rows of x, times weight row rows[r].
@@ -156,7 +164,7 @@ class FloatGemv {
         add_products(chunk,
                      ChunkRows{p_.k, x, words_, p_.w.data + rows[first] * row_bytes, rows.step * row_bytes,
                                rows.count - first, multipliers + first * multiplier_stride_,
-                               multiplier_stride_, span_.shift()},
+                               multiplier_stride_, zero_points(), span_.shift()},
                      sums);
       }
       keep_sums(sums, first, lanes);
@@ -167,12 +175,13 @@ class FloatGemv {
   __attribute__((noinline)) void multiply_plainly(const Reader& w, int64_t worker, const StreamRows& rows,
                                                   U* sums) const {
     float* weights = decoded_[worker];
+    const SpanScales scales{entries_[worker], w.q.zero_point ? entries_[worker] + zero_points() : nullptr};
     for (int r = 0; r < rows.count; ++r) {
       bool is_decoded = false;
       for (int64_t i = 0; i < p_.m; ++i) {
         if ((sums[i][r] & kMagnitudeMask) < kInfBits) continue;
         if (!std::exchange(is_decoded, true))
-          w.read(rows[r], span_, kFloatMax, multipliers_[worker], weights, p_.w.layout.row_bytes);
+          w.read(rows[r], span_, kFloatMax, scales, weights, p_.w.layout.row_bytes);
         sums[i][r] = bits_of(dot_product(weights, x_ + i * words_));
       }
     }
@@ -197,8 +206,9 @@ class FloatGemv {
   const GemvRows streams_;
   const Span span_;
   const int64_t words_, multiplier_stride_;
-  float *x_, *chunked_x_, *x_multipliers_;
-  const PerWorker<float> multipliers_, decoded_;
+  float *x_, *chunked_x_;
+  const ScaleBuffers x_scales_;
+  const PerWorker<float> entries_, decoded_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The exact int8 product for a few rows of x. The weight takes `dot`'s bias, so that the compensation depends
+// The exact int8 gemv. The weight takes `dot`'s bias, so that the compensation depends
 // on x alone.
 #pragma once
 

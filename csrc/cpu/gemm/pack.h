@@ -72,14 +72,14 @@ class FloatRows {
  public:
   explicit FloatRows(const Product& p) : p_(p), reader_(p.x) {}
 
-  static int64_t multiplier_capacity(const Product& p, int64_t cols) {
-    return p.x_is_quantized ? scale_capacity(p.x.layout, cols) : 0;
+  static ScaleBuffers scale_buffers(const Product& p, int64_t cols, int64_t workers, Arena& arena) {
+    return p.x_is_quantized ? ScaleBuffers(p.x.layout, cols, workers, arena) : ScaleBuffers();
   }
 
   // Columns [col, col + count) of a row, then zeros to the end of a vector.
-  void read(int64_t row, int64_t col, int64_t count, float* multipliers, float* out) const {
+  void read(int64_t row, int64_t col, int64_t count, SpanScales scales, float* out) const {
     if (!p_.x_is_quantized) return read_row(p_.x_dense, row * p_.k + col, count, out);
-    reader_.read(row, Span(p_.x.layout, col, count), kFloatMax, multipliers, out, count);
+    reader_.read(row, Span(p_.x.layout, col, count), kFloatMax, scales, out, count);
   }
 
  private:

@@ -23,12 +23,6 @@ QK_INLINE void write_vector(void* out, DType dtype, int64_t i, int64_t end, F va
   i + kLanes <= end ? store_values(to, dtype, values) : store_some(to, dtype, values, end - i);
 }
 
-// Copies `count` bytes, or kSize if that is fewer.
-template <int64_t kSize>
-QK_INLINE void copy_up_to(void* to, const void* from, int64_t count) {
-  count >= kSize ? memcpy(to, from, kSize) : memcpy(to, from, count);
-}
-
 QK_INLINE F rounded_to(DType dtype, F values) {
   if (dtype == DType::float32) return values;
   if (dtype == DType::bfloat16) return F(U(encode_bfloat(values)) << 16);
@@ -37,19 +31,20 @@ QK_INLINE F rounded_to(DType dtype, F values) {
   return load_half(halves);
 }
 
-// The plan of a problem with `count` elements and no scratch. Workers call `stream(problem, begin, end)`,
-// where `begin` is a multiple of kLanes.
-template <class Problem>
+// The plan of a problem with `count` elements and no scratch. Workers call `kRun(problem, begin, end)`, where
+// `begin` is a multiple of kLanes.
+template <class Problem, void kRun(Problem problem, int64_t begin, int64_t end)>
 struct ElementwisePlan {
   const Problem& problem;
   const Device& device;
-  void (*stream)(Problem problem, int64_t begin, int64_t end);
+
+  ElementwisePlan(const Problem& problem, const Device& device, Arena&) : problem(problem), device(device) {}
 
   void run() const {
     const int64_t vectors = ceil_div(problem.count, kLanes);
     parallel_for(device, workers_for(device, problem.count, vectors), vectors, grain_for(kLanes),
                  [&](int64_t, int64_t first, int64_t end) {
-                   stream(problem, first * kLanes, std::min(end * kLanes, problem.count));
+                   kRun(problem, first * kLanes, std::min(end * kLanes, problem.count));
                  });
   }
 };

@@ -1,4 +1,4 @@
-// Makes a plan into the Kernel of the instruction set that is being compiled.
+// Makes a plan into a Kernel of the instruction set that is being compiled.
 #pragma once
 
 #include "cpu/runtime/workers.h"
@@ -6,29 +6,32 @@
 namespace qk::cpu {
 namespace {
 
-// A kernel is a `plan(problem, device, arena)` overload whose result has `run()`. Planning takes buffers from
-// the arena but does not touch them, so the same code also measures the scratch.
-template <class Problem>
+// A plan is a class made from `(problem, device, arena)`, with a `run()`. Making one takes buffers from the
+// arena but does not touch them, so the same code also measures the scratch.
+template <class Problem, class Plan>
 int64_t measure(const Problem& problem, const Device& device) {
   Arena arena(nullptr);
-  plan(problem, device, arena);
+  [[maybe_unused]] const Plan plan(problem, device, arena);
   return arena.used();
 }
 
-template <class Problem>
+template <class Problem, class Plan>
 void execute(const Problem& problem, const Device& device, void* scratch) {
   const StandardFloats standard;
   Arena arena(scratch);
-  plan(problem, device, arena).run();
+  Plan(problem, device, arena).run();
 }
+
+template <class Problem, class Plan>
+constexpr Kernel<Problem> kPlanned{measure<Problem, Plan>, execute<Problem, Plan>};
 
 }  // namespace
 }  // namespace qk::cpu
 
-// Use it in qk::cpu. The result is constant data: code that ran on loading would use instructions that the
+// Use these in qk::cpu. A kernel must be a constant: code that ran on loading would use instructions that the
 // processor may lack.
-#define QK_REGISTER_KERNEL(Problem)                       \
-  template <>                                             \
-  const Kernel<Problem> Compiled<kIsa, Problem>::kernel { \
-    measure<Problem>, execute<Problem>                    \
-  }
+#define QK_REGISTER_KERNEL(Problem, ...) \
+  template <>                            \
+  const Kernel<Problem> Compiled<kIsa, Problem>::kernel = __VA_ARGS__
+
+#define QK_REGISTER_PLAN(Problem, ...) QK_REGISTER_KERNEL(Problem, kPlanned<Problem, __VA_ARGS__>)

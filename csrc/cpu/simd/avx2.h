@@ -44,27 +44,19 @@ template <int kSize>
 QK_INLINE void store_gathered(uint8_t* p, I v, I bytes, I words) {
   const __m256i packed =
       _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(__m256i(v), __m256i(bytes)), __m256i(words));
-  store(p, packed[0]);
-  if constexpr (kSize >= 2) store(p, _mm256_castsi256_si128(packed));
-  if constexpr (kSize == 3) store(p + 16, packed[2]);
+  kSize == 1 ? store(p, packed[0]) : store(p, _mm256_castsi256_si128(packed));
 }
 
 QK_INLINE void store_u8(uint8_t* p, I v) { store_gathered<1>(p, v, splat<I>(0x0C080400), I{0, 4}); }
 QK_INLINE void store_u16(uint8_t* p, I v) {
   store_gathered<2>(p, v, I{0x05040100, 0x0D0C0908, 0, 0, 0x05040100, 0x0D0C0908}, I{0, 1, 4, 5});
 }
-QK_INLINE void store_u24(uint8_t* p, I v) {
-  const I bytes{0x04020100, 0x09080605, 0x0E0D0C0A, 0, 0x04020100, 0x09080605, 0x0E0D0C0A};
-  store_gathered<3>(p, v, bytes, I{0, 1, 2, 4, 5, 6});
-}
 
 QK_INLINE I load_u4(const uint8_t* p) {
   return I(splat<U>(load<uint32_t>(p)) >> U{0, 4, 8, 12, 16, 20, 24, 28});
 }
-QK_INLINE I load_u6(const uint8_t* p) {
-  const __m256i words =
-      _mm256_blend_epi32(_mm256_set1_epi32(load<int32_t>(p)), _mm256_set1_epi32(load<int32_t>(p + 2)), 0xF0);
-  return I(U(words) >> U{0, 6, 12, 18, 8, 14, 20, 26});
+QK_INLINE U load_shuffled(const uint8_t* p, U bytes) {
+  return U(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(p)), __m256i(bytes)));
 }
 // Each code takes the two bytes that end with its last bit, and a multiply shifts it to the top.
 QK_INLINE UH load_upper_u6(const uint8_t* p) {
@@ -77,8 +69,7 @@ QK_INLINE UH load_upper_u6(const uint8_t* p) {
 }
 
 QK_INLINE F load_bfloat(const uint8_t* p) {
-  const U bytes = 0x01008080 + U{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000;
-  return F(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(p)), __m256i(bytes)));
+  return F(load_shuffled(p, 0x01008080 + U{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000));
 }
 QK_INLINE F load_half(const uint8_t* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 QK_INLINE F widen_halves(UH v, bool upper) {

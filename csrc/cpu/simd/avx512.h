@@ -44,22 +44,14 @@ QK_INLINE I load_u8(const uint8_t* p) { return I(_mm512_cvtepu8_epi32(load<__m12
 QK_INLINE I load_u16(const uint8_t* p) { return I(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
 QK_INLINE void store_u8(uint8_t* p, I v) { store(p, _mm512_cvtepi32_epi8(__m512i(v))); }
 QK_INLINE void store_u16(uint8_t* p, I v) { store(p, _mm512_cvtepi32_epi16(__m512i(v))); }
-QK_INLINE void store_u24(uint8_t* p, I v) {
-  const __m512i packed =
-      _mm512_shuffle_epi8(__m512i(v), _mm512_set4_epi32(0, 0x0E0D0C0A, 0x09080605, 0x04020100));
-  _mm512_mask_storeu_epi32(p, 0x0FFF, _mm512_maskz_compress_epi32(0x7777, packed));
-}
 
 QK_INLINE I load_u4(const uint8_t* p) {
   const __m512i words =
       _mm512_mask_set1_epi32(_mm512_set1_epi32(load<int32_t>(p)), 0xFF00, load<int32_t>(p + 4));
   return I(U(words) >> U{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28});
 }
-QK_INLINE I load_u6(const uint8_t* p) {
-  const __m512i bytes = _mm512_broadcast_i32x4(_mm_maskz_loadu_epi32(0x7, p));
-  const I groups = I{0, 0, 0, 0, 3, 3, 3, 3, 6, 6, 6, 6, 9, 9, 9, 9} * 0x010101 + 0x020100;
-  return I(U(_mm512_shuffle_epi8(bytes, __m512i(groups))) >>
-           U{0, 6, 12, 18, 0, 6, 12, 18, 0, 6, 12, 18, 0, 6, 12, 18});
+QK_INLINE U load_shuffled(const uint8_t* p, U bytes) {
+  return U(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(p)), __m512i(bytes)));
 }
 QK_INLINE UH load_upper_u6(const uint8_t* p) {  // As in avx2.h, after giving each quarter its six bytes.
   const I words = I{0, 0, 0, 0, 3, 3, 3, 3, 6, 6, 6, 6, 9, 9, 9, 9} * 0x00010001 + 0x00010000 +

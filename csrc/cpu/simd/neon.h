@@ -39,13 +39,8 @@ QK_INLINE U gather_bytes(I v, U bytes) { return U(vqtbl1q_u8(uint8x16_t(v), uint
 
 QK_INLINE void store_u8(uint8_t* p, I v) { store(p, gather_bytes(v, U{0x0C080400})[0]); }
 QK_INLINE void store_u16(uint8_t* p, I v) { store(p, vmovn_u32(uint32x4_t(v))); }
-QK_INLINE void store_u24(uint8_t* p, I v) {
-  const U packed = gather_bytes(v, U{0x04020100, 0x09080605, 0x0E0D0C0A});
-  memcpy(p, &packed, 12);
-}
 
 QK_INLINE I load_u4(const uint8_t* p) { return splat<I>(int32_t{load<uint16_t>(p)}) >> I{0, 4, 8, 12}; }
-QK_INLINE I load_u6(const uint8_t* p) { return splat<I>(load<uint16_t>(p) | p[2] << 16) >> I{0, 6, 12, 18}; }
 QK_INLINE UH load_upper_u6(const uint8_t* p) {  // As in avx2.h.
   const I bytes{load<int32_t>(p), load<uint16_t>(p + 4)};
   return UH(gather_bytes(bytes, U{0x01000000, 0x02010201, 0x04030303, 0x05040504}))

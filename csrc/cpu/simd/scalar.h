@@ -36,20 +36,16 @@ QK_INLINE void store_u8(uint8_t* p, I v) {
 QK_INLINE void store_u16(uint8_t* p, I v) {
   for (int i = 0; i < kLanes; ++i) store(p + 2 * i, uint16_t(v[i]));
 }
-QK_INLINE void store_u24(uint8_t* p, I v) {
-  for (int i = 0; i < 3 * kLanes; ++i) p[i] = uint8_t(v[i / 3] >> (i % 3 * 8));
-}
 
-// Packed codes. The bits above each code are arbitrary.
+// Sets with more than four lanes also have `load_shuffled(p, bytes)`, where each byte picks one of the 16 at
+// p.
+
+// Packed 4-bit codes. The bits above each code are arbitrary.
 QK_INLINE I load_u4(const uint8_t* p) {
   const int32_t word = load<uint16_t>(p);
   return I{word, word >> 4, word >> 8, word >> 12};
 }
-QK_INLINE I load_u6(const uint8_t* p) {
-  const int32_t word = load<uint16_t>(p) | p[2] << 16;
-  return I{word, word >> 6, word >> 12, word >> 18};
-}
-// Twice as many, each in the top of 16 bits. The bits below are arbitrary.
+// Twice as many 6-bit codes, each in the top of 16 bits. The bits below are arbitrary.
 QK_INLINE UH load_upper_u6(const uint8_t* p) {
   const uint64_t word = load<uint32_t>(p) | uint64_t{load<uint16_t>(p + 4)} << 32;
   UH codes;

@@ -36,6 +36,12 @@ QK_INLINE const uint8_t* offset(const void* base, int64_t bytes) {
 }
 QK_INLINE uint8_t* offset(void* base, int64_t bytes) { return static_cast<uint8_t*>(base) + bytes; }
 
+// Copies `count` bytes, or kSize if that is fewer.
+template <int64_t kSize>
+QK_INLINE void copy_up_to(void* to, const void* from, int64_t count) {
+  count >= kSize ? memcpy(to, from, kSize) : memcpy(to, from, count);
+}
+
 // Hides where a value came from, so that addresses are formed from it and not worked out afresh.
 template <class T>
 QK_INLINE T opaque(T value) {

@@ -52,8 +52,7 @@ struct Fp6Halves : Fp6Chunk {
 
 // For a table whose values are all the upper byte of an fp16, as those of int4 and e2m1 are. Even lanes take
 // the first 16 columns of 32, and odd lanes the rest.
-struct NibbleHalves {
-  static constexpr int kBits = 4, kParts = 8;
+struct NibbleHalves : ChunkOf<4, 8> {
   static constexpr float factor() { return 1; }
   static constexpr int column(int part, int lane) {
     return part / 4 * 32 + lane % 2 * 16 + lane / 2 * 4 + part % 4;
@@ -69,7 +68,7 @@ struct NibbleHalves {
     if (reduce<Sum>(differs) != 0) return std::nullopt;
     Bytes table;
     for (int i = 0; i < 32; ++i) table[i] = halves[i % 16] >> 8;
-    return NibbleHalves{U(table)};
+    return NibbleHalves{{}, U(table)};
   }
 
   QK_INLINE void stage(const uint8_t* p, UH* halves, Bytes&) const {
@@ -120,14 +119,14 @@ QK_INLINE void add_products(const StagedChunk<Halves, kBlock, kPairs> chunk, con
   for (int r = 0; r < kR; ++r) codes[r] = rows.codes + std::min<int64_t>(r, rows.count - 1) * rows.step;
   // Returns a function that stages one row's chunk.
   const auto stager = [&](uint64_t col) __attribute__((always_inline)) {
-    return [&, halves = slot(col), byte = opaque(col * Halves::kBits / 8)](int r)
+    return [&, halves = slot(col), byte = opaque(col * Halves::bits / 8)](int r)
                __attribute__((always_inline)) {
                  prefetch_near(codes[r], byte + rows.kAhead);
                  chunk.stage(codes[r] + byte, halves + r * kParts / 2, top);
                };
   };
   // Four-bit codes make enough stores to be worth spreading among the multiplies.
-  constexpr bool kSpreads = Halves::kBits == 4;
+  constexpr bool kSpreads = Halves::bits == 4;
   const auto multiply = [&](uint64_t col, auto stage) __attribute__((always_inline)) {
     const UH* halves = slot(col);
     QK_UNROLL
@@ -191,8 +190,8 @@ struct PlaneLookup {
 };
 
 // Under one scale, the order of the columns is free, and nothing need be transposed.
-struct PlaneChunk {
-  static constexpr int kBits = 4, kParts = 8, kPartsPerScale = 8, kLeastBlock = 64;
+struct PlaneChunk : ChunkOf<4, 8> {
+  static constexpr int kPartsPerScale = 8, kLeastBlock = 64;
   static constexpr float factor() { return 1; }
   static constexpr int column(int part, int lane) {
     return lane / 4 * 32 + part / 2 * 8 + lane % 4 * 2 + part % 2;
@@ -206,35 +205,36 @@ struct PlaneChunk {
 // ---- Choosing
 
 template <class Use>
-QK_INLINE void with_chunk(const TableDecoder& decoder, const Span& span, Use use) {
-  if (const auto halves = NibbleHalves::of(decoder.values)) {
-    if (span.has_blocks_of(64)) return use(StagedChunk<NibbleHalves, 64>{*halves});
-    if (span.has_blocks_of(32)) return use(StagedChunk<NibbleHalves, 32>{*halves});
-    if (span.block_cols == 16) return use(StagedChunk<NibbleHalves, 16, true>{*halves});
+QK_INLINE void with_chunk(const TableDecoder& decoder, const WeightBlocks& w, Use use) {
+  if (const auto halves = NibbleHalves::of(decoder.values); halves && !w.has_zero_points) {
+    if (w.has_blocks_of(64)) return use(StagedChunk<NibbleHalves, 64>{*halves});
+    if (w.has_blocks_of(32)) return use(StagedChunk<NibbleHalves, 32>{*halves});
+    if (w.block_cols == 16) return use(StagedChunk<NibbleHalves, 16, true>{*halves});
   }
   const PlaneLookup lookup{BytePlanes(decoder.values)};
-  span.has_blocks_of(64) ? use(PlaneChunk{lookup}) : use(NibbleChunk<PlaneLookup>{lookup});
+  if (w.has_blocks_of(64) && !w.has_zero_points) return use(PlaneChunk{{}, lookup});
+  with_any_zero_points(NibbleChunk<PlaneLookup>{{}, lookup}, w, use);
 }
 
 template <class Halves, class Use>
-QK_INLINE void with_staged(const Halves& halves, const Span& span, Use use) {
-  span.has_blocks_of(32) ? use(StagedChunk<Halves, 32>{halves}) : use(StagedChunk<Halves, 16>{halves});
+QK_INLINE void with_staged(const Halves& halves, const WeightBlocks& w, Use use) {
+  w.has_blocks_of(32) ? use(StagedChunk<Halves, 32>{halves}) : use(StagedChunk<Halves, 16>{halves});
 }
 
 template <class Use>
-QK_INLINE void with_chunk(const E4m3Decoder&, const Span& span, Use use) {
-  with_staged(Fp8Halves<E4m3Decoder>{}, span, use);
+QK_INLINE void with_chunk(const E4m3Decoder&, const WeightBlocks& w, Use use) {
+  with_staged(Fp8Halves<E4m3Decoder>{}, w, use);
 }
 
 template <class Use>
-QK_INLINE void with_chunk(const E5m2Decoder&, const Span& span, Use use) {
-  with_staged(Fp8Halves<E5m2Decoder>{}, span, use);
+QK_INLINE void with_chunk(const E5m2Decoder&, const WeightBlocks& w, Use use) {
+  with_staged(Fp8Halves<E5m2Decoder>{}, w, use);
 }
 
 template <class Use>
-QK_INLINE void with_chunk(const GeneralDecoder<6>& decoder, const Span& span, Use use) {
-  if (Fp6Chunk::suits(decoder.element, span)) return with_staged(Fp6Halves{{decoder.element}}, span, use);
-  use(PlainChunk<GeneralDecoder<6>, 1>{decoder});
+QK_INLINE void with_chunk(const FloatDecoder& decoder, const WeightBlocks& w, Use use) {
+  if (Fp6Chunk::suits(decoder.element, w)) return with_staged(Fp6Halves{{{}, decoder.element}}, w, use);
+  use(PlainChunk<FloatDecoder, 1>{decoder});
 }
 
 }  // namespace

@@ -8,26 +8,31 @@
 namespace qk::cpu {
 namespace {
 
-// A chunk is kParts vectors of codes. `chunk(codes, part)` decodes one, divided by factor(), and leaves it to
-// the compiler to share work between the parts. `column(part, lane)` says where in the chunk a value belongs.
+// A chunk is the codes that one step of the gemv takes from a weight row: kParts vectors of them.
+// `chunk(codes, part)` decodes one, divided by factor(), and leaves it to the compiler to share work between
+// the parts. `column(part, lane)` says where in the chunk a value belongs.
 //
 // If blocks are multiples of kLeastBlock, each lane stays in one block for kPartsPerScale parts in a row.
+template <int kWidth, int kVectors>
+struct ChunkOf {
+  static constexpr int bits = kWidth, kParts = kVectors, kSlack = 0;
+  static constexpr bool kHasZeroPoints = false;
+};
+
 template <class Decoder, int kShared>
-struct PlainChunk {
-  static constexpr int kBits = Decoder::kBits, kParts = 4, kPartsPerScale = kShared,
-                       kLeastBlock = kShared * kLanes;
+struct PlainChunk : Decoder {
+  static constexpr int kParts = 4, kPartsPerScale = kShared, kLeastBlock = kShared * kLanes;
+  static constexpr bool kHasZeroPoints = false;
   static constexpr float factor() { return Decoder::kFactor; }
   static constexpr int column(int part, int lane) { return part * kLanes + lane; }
 
-  Decoder decoder;
-
-  QK_INLINE F operator()(const uint8_t* p, int part) const { return decoder(p + part * kLanes * kBits / 8); }
+  QK_INLINE F operator()(const uint8_t* p, int part) const { return Decoder::operator()(p, part * kLanes); }
 };
 
 // FP8 goes through fp16: the even bytes and the odd ones each make a register of halves.
 template <class Decoder>
-struct Fp8Chunk {
-  static constexpr int kBits = 8, kParts = 4, kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
+struct Fp8Chunk : ChunkOf<8, 4> {
+  static constexpr int kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
   static constexpr float factor() { return Decoder::kFactor; }
   static constexpr int column(int part, int lane) { return part / 2 * 2 * kLanes + 2 * lane + part % 2; }
 
@@ -41,14 +46,14 @@ struct Fp8Chunk {
 };
 
 // So do 6-bit floats with no NaN or Inf: their fields line up with the low bits of an fp16's exponent.
-struct Fp6Chunk {
-  static constexpr int kBits = 6, kParts = 4, kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
+struct Fp6Chunk : ChunkOf<6, 4> {
+  static constexpr int kPartsPerScale = 2, kLeastBlock = 2 * kLanes;
   static constexpr int column(int part, int lane) { return part * kLanes + lane; }
 
   Element element;
 
   static bool suits(const Element& e, const Span& span) {
-    return e.kind == ElementKind::floating && e.nan_code == 0 && span.has_blocks_of(kLeastBlock);
+    return e.bits == 6 && e.nan_code == 0 && span.has_blocks_of(kLeastBlock);
   }
 
   float factor() const { return std::ldexp(1.0f, 14 + element.min_exponent); }
@@ -57,7 +62,7 @@ struct Fp6Chunk {
   QK_INLINE UH to_halves(const uint8_t* p, int pair) const {
     const int16_t shift = element.mantissa_bits;
     const uint16_t fields = 0x8000 | 0x7C00 >> shift;
-    return UH(H(load_upper_u6(p + pair * (2 * kLanes * kBits / 8))) >> shift) & fields;
+    return UH(H(load_upper_u6(p + pair * (2 * kLanes * bits / 8))) >> shift) & fields;
   }
 
   QK_INLINE F operator()(const uint8_t* p, int part) const {
@@ -67,8 +72,8 @@ struct Fp6Chunk {
 
 // Each lane keeps the eight codes that it loaded, and takes its own block's scale.
 template <class Lookup>
-struct NibbleChunk {
-  static constexpr int kBits = 4, kParts = 8, kPartsPerScale = 8, kLeastBlock = 8;
+struct NibbleChunk : ChunkOf<4, 8> {
+  static constexpr int kPartsPerScale = 8, kLeastBlock = 8;
   static constexpr float factor() { return 1; }
   static constexpr int column(int part, int lane) { return 8 * lane + part; }
 
@@ -82,27 +87,78 @@ struct NibbleLookup {
   QK_INLINE F operator()(U words, int nibble) const { return lookup(table, I(words >> 4 * nibble)); }
 };
 
-// Calls `use` with the quickest chunk for the decoder's codes and the span's blocks.
-template <class Decoder, class Use>
-QK_INLINE void with_chunk(const Decoder& decoder, const Span& span, Use use) {
-  if constexpr (std::is_same_v<Decoder, TableDecoder>) {
-    use(NibbleChunk<NibbleLookup>{{decoder.values}});
-  } else if constexpr (std::is_same_v<Decoder, GeneralDecoder<6>>) {
-    if (Fp6Chunk::suits(decoder.element, span)) return use(Fp6Chunk{decoder.element});
-    use(PlainChunk<Decoder, 1>{decoder});
-  } else if constexpr (std::is_same_v<Decoder, GeneralDecoder<8>>) {
-    use(PlainChunk<Decoder, 1>{decoder});
-  } else {
-    // Blocks of 16 are worth more code. Smaller ones are not.
-    if constexpr (kLanes == 16) {
-      if (!span.has_blocks_of(2 * kLanes)) return use(PlainChunk<Decoder, 1>{decoder});
-    }
-    if constexpr (std::is_same_v<Decoder, Int8Decoder>) {
-      use(PlainChunk<Decoder, 2>{decoder});
-    } else {
-      use(Fp8Chunk<Decoder>{});
-    }
+// ---- Zero points, which come off before any multiply: taken from a sum, they would cancel most of it
+
+template <class Chunk>
+struct MinusZeroPoints : Chunk {
+  static constexpr bool kHasZeroPoints = true;
+
+  QK_INLINE F operator()(const uint8_t* p, int part, F zero_points) const {
+    return Chunk::operator()(p, part) - zero_points;
   }
+};
+
+// Where a whole chunk has one zero point, it comes off the table, once for all the parts.
+struct ShiftedTableChunk : NibbleChunk<NibbleLookup> {
+  static constexpr int kLeastBlock = kParts * kLanes;
+  static constexpr bool kHasZeroPoints = true;
+
+  QK_INLINE F operator()(const uint8_t* p, int part, F zero_point) const {
+    NibbleLookup shifted = entries;
+    for (F& values : shifted.table.part) values -= zero_point;
+    return shifted(load<U>(p), part);
+  }
+};
+
+// ---- Choosing: an overload for each decoder calls `use` with the quickest chunk for the weight's blocks.
+//
+// An instruction set with chunks of its own adds overloads that are not templates over `Weight`.
+
+struct WeightBlocks : Span {
+  bool has_zero_points;
+};
+
+template <class Chunk, class Use>
+QK_INLINE void with_any_zero_points(const Chunk& chunk, const WeightBlocks& w, Use use) {
+  w.has_zero_points ? use(MinusZeroPoints<Chunk>{chunk}) : use(chunk);
+}
+
+template <class Weight, class Use>
+QK_INLINE void with_chunk(const TableDecoder& decoder, const Weight& w, Use use) {
+  const NibbleChunk<NibbleLookup> chunk{{}, {decoder.values}};
+  if (w.has_zero_points && w.has_blocks_of(ShiftedTableChunk::kLeastBlock))
+    return use(ShiftedTableChunk{chunk});
+  with_any_zero_points(chunk, w, use);
+}
+
+// Blocks of 16 are worth more code, where a vector is that wide. Smaller ones are not.
+template <class Weight, class Use>
+QK_INLINE void with_chunk(const Int8Decoder& decoder, const Weight& w, Use use) {
+  if constexpr (kLanes == 16) {
+    if (!w.has_blocks_of(2 * kLanes))
+      return with_any_zero_points(PlainChunk<Int8Decoder, 1>{decoder}, w, use);
+  }
+  with_any_zero_points(PlainChunk<Int8Decoder, 2>{decoder}, w, use);
+}
+
+template <class Weight, class Use>
+QK_INLINE void with_chunk(const IntegerDecoder& decoder, const Weight& w, Use use) {
+  with_any_zero_points(PlainChunk<IntegerDecoder, std::max(16 / kLanes, 1)>{decoder}, w, use);
+}
+
+template <class Weight, class Use>
+QK_INLINE void with_chunk(const FloatDecoder& decoder, const Weight& w, Use use) {
+  if (Fp6Chunk::suits(decoder.element, w)) return use(Fp6Chunk{{}, decoder.element});
+  use(PlainChunk<FloatDecoder, 1>{decoder});
+}
+
+// e4m3 and e5m2.
+template <class Decoder, class Weight, class Use>
+QK_INLINE void with_chunk(const Decoder& decoder, const Weight& w, Use use) {
+  if constexpr (kLanes == 16) {
+    if (!w.has_blocks_of(2 * kLanes)) return use(PlainChunk<Decoder, 1>{decoder});
+  }
+  use(Fp8Chunk<Decoder>{});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The innermost loop of the float product for a few rows: a few weight rows, a chunk at a time.
+// The innermost loop of the float gemv: a few weight rows, a chunk at a time.
 #pragma once
 
 #include "cpu/gemm/microkernels/chunks.h"
@@ -16,6 +16,7 @@ struct ChunkRows {
   int64_t step, count;       // The bytes from one weight row to the next, and how many may be read.
   const float* multipliers;  // Column c's is entry c >> shift.
   int64_t stride;
+  int64_t zero_points;  // How far past its multiplier a zero point is.
   int shift;
 };
 
@@ -34,13 +35,20 @@ QK_INLINE void add_products(const Chunk chunk, const ChunkRows rows, F (&sums)[k
   const int shift = rows.shift;
   const I lane_blocks = lane_numbers() * Chunk::column(0, 1) >> std::min(shift, 31);
   const uint8_t* codes = rows.codes;
-  for (int64_t col = 0; col < rows.k; col += kCols, codes += kCols * Chunk::kBits / 8) {
+  for (int64_t col = 0; col < rows.k; col += kCols, codes += kCols * chunk.bits / 8) {
     const float* entry = rows.multipliers + (col >> shift);
     const auto scales = [&](const float* entry, int part) {
       if constexpr (Chunk::kLeastBlock < Chunk::kPartsPerScale * kLanes)
         return permute(load<F>(entry), lane_blocks);
       const int64_t ahead = part / Chunk::kPartsPerScale * Chunk::kPartsPerScale * kLanes;
       return splat<F>(entry[((col + ahead) >> shift) - (col >> shift)]);
+    };
+    const auto decode = [&](const uint8_t* w, const float* entry, int part) __attribute__((always_inline)) {
+      if constexpr (Chunk::kHasZeroPoints) {
+        return chunk(w, part, scales(entry + rows.zero_points, part));
+      } else {
+        return chunk(w, part);
+      }
     };
     if constexpr (kM == 1) {
       F xs[Chunk::kParts];
@@ -57,7 +65,7 @@ QK_INLINE void add_products(const Chunk chunk, const ChunkRows rows, F (&sums)[k
           F chains[kChains];
           QK_UNROLL
           for (int j = 0; j < Chunk::kPartsPerScale; ++j) {
-            const F values = chunk(w, first + j);
+            const F values = decode(w, entry, first + j);
             const F x = kKeepsX ? xs[first + j] : load<F>(x_again + (first + j) * kLanes);
             chains[j % kChains] = j < kChains ? values * x : multiply_add(values, x, chains[j % kChains]);
           }
@@ -73,7 +81,7 @@ QK_INLINE void add_products(const Chunk chunk, const ChunkRows rows, F (&sums)[k
         for (int r = 0; r < kR; ++r) {
           const uint8_t* w = codes + std::min<int64_t>(r, rows.count - 1) * rows.step;
           if (part == 0) prefetch_near(w, rows.kAhead);
-          const F values = chunk(w, part) * scales(entry + r * rows.stride, part);
+          const F values = decode(w, entry + r * rows.stride, part) * scales(entry + r * rows.stride, part);
           QK_UNROLL
           for (int i = 0; i < kM; ++i) {
             const F x = load<F>(rows.x + i * rows.x_stride + col + part * kLanes);

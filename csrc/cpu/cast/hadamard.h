@@ -1,0 +1,108 @@
+// The fast Walsh-Hadamard transform, on its own and as a step of a cast.
+#pragma once
+
+#include "cpu/runtime/workers.h"
+#include "cpu/simd/rows.h"
+
+namespace qk::cpu {
+namespace {
+
+template <int kStride>
+constexpr int butterfly_partner(int lane) {
+  return lane ^ kStride;
+}
+
+// The strides from kStride up to, but not including, kEnd, all within a vector. A product with 1 or -1 is
+// exact, so each lane is a + b or a - b, rounded once.
+template <int kEnd, int kStride = 1>
+QK_INLINE F butterflies_in_lanes(F v) {
+  if constexpr (kStride >= kEnd) {
+    return v;
+  } else {
+    const F signs = (lane_numbers() & kStride) != 0 ? splat<F>(-1.0f) : splat<F>(1.0f);
+    const F partners = shuffle<butterfly_partner<kStride>>(v, v, std::make_index_sequence<kLanes>{});
+    return butterflies_in_lanes<kEnd, 2 * kStride>(multiply_add(v, signs, partners));
+  }
+}
+
+template <int kVectors>
+QK_INLINE void butterflies_between(F (&v)[kVectors]) {
+  QK_UNROLL
+  for (int stride = 1; stride < kVectors; stride *= 2) {
+    QK_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      if (j & stride) continue;
+      const F a = v[j], b = v[j + stride];
+      v[j] = a + b, v[j + stride] = a - b;
+    }
+  }
+}
+
+// A run goes through the registers eight vectors at a time. A longer one then takes a second pass, over
+// vectors that are eight apart.
+template <int kSize = kLargestRotation>
+void rotate(const float* x, int64_t count, int32_t size, float* out) {
+  if constexpr (kSize > 1) {
+    if (size != kSize) return rotate<kSize / 2>(x, count, size, out);
+  }
+  constexpr int kNear = std::clamp(kSize / kLanes, 1, 8), kStep = kNear * kLanes;
+  constexpr int kFar = std::max(kSize / kStep, 1);
+  constexpr float kFactor = rotation_factor(kSize);
+  for (int64_t i = 0; i < count; i += kStep) {
+    F v[kNear];
+    QK_UNROLL
+    for (int j = 0; j < kNear; ++j)
+      v[j] = butterflies_in_lanes<std::min(kSize, kLanes)>(load<F>(x + i + j * kLanes));
+    butterflies_between(v);
+    QK_UNROLL
+    for (int j = 0; j < kNear; ++j) store(out + i + j * kLanes, kFar == 1 ? v[j] * kFactor : v[j]);
+  }
+  for (int64_t run = 0; kFar > 1 && run < count; run += kSize) {
+    for (float* p = out + run; p < out + run + kStep; p += kLanes) {
+      F v[kFar];
+      QK_UNROLL
+      for (int j = 0; j < kFar; ++j) v[j] = load<F>(p + j * kStep);
+      butterflies_between(v);
+      QK_UNROLL
+      for (int j = 0; j < kFar; ++j) store(p + j * kStep, v[j] * kFactor);
+    }
+  }
+}
+
+class HadamardPlan {
+ public:
+  HadamardPlan(const Hadamard& problem, const Device& device, Arena& arena)
+      : problem_(problem),
+        device_(device),
+        tasks_(ceil_div(problem.count, kTaskValues)),
+        workers_(workers_for(device, problem.count, tasks_)),
+        values_(arena.take<float>(workers_, kTaskValues)) {}
+
+  void run() const {
+    const Dense x = problem_.x;
+    const int64_t size = size_of(x.dtype);
+    parallel_for(
+        device_, workers_, tasks_, grain_for(kTaskValues), [&](int64_t worker, int64_t begin, int64_t end) {
+          for (int64_t first = begin * kTaskValues; first < end * kTaskValues; first += kTaskValues) {
+            const int64_t count = std::min(kTaskValues, problem_.count - first);
+            for (int64_t i = 0; i < count * size; i += 64)
+              prefetch(x.data, (first + 4 * kTaskValues) * size + i);
+            const bool direct = is_buffer(x.dtype, count);
+            float* out = direct ? static_cast<float*>(problem_.out) + first : values_[worker];
+            rotate(view_row(x, first, count, out), count, problem_.size, out);
+            if (!direct) write_row(out, count, problem_.out, x.dtype, first);
+          }
+        });
+  }
+
+ private:
+  static constexpr int64_t kTaskValues = kLargestRotation;
+
+  const Hadamard& problem_;
+  const Device& device_;
+  const int64_t tasks_, workers_;
+  const PerWorker<float> values_;
+};
+
+}  // namespace
+}  // namespace qk::cpu
