@@ -67,7 +67,7 @@ gpu-check-wheels: ## download to .wheels what gpu-check needs beyond a usual PyT
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .wheels \
 		nvidia-cutlass==4.2.0.0 gfloat array-api-compat more-itertools
 
-demo: $(VENV)/.with-models ## quantize GPT-2 to W8A8; print its perplexity, size and speed
+demo: $(VENV)/.with-models ## quantize GPT-2 to W8A8 and int4_zp; print their perplexity, size and speed
 	@"$(BIN)/python" examples/demo.py $(ARGS)
 
 lint: $(VENV)/.tools-lint ## check style and types

@@ -14,7 +14,6 @@ import copy
 import json
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import qkernels as qk
+from qkernels import timing
 
 Work = Callable[[], object]
 
@@ -61,30 +61,8 @@ def replayer(calls: list[Work], device: str) -> Callable[[], float]:
         for call in calls:
             call()
 
-    run()
-    if device == "cpu":
-
-        def on_cpu() -> float:
-            start = time.perf_counter()
-            run()
-            return (time.perf_counter() - start) / len(calls)
-
-        return on_cpu
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-
-    def on_gpu() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # Keeps the GPU busy while the timed replay is enqueued.
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / len(calls)
-
-    return on_gpu
+    sample = timing.graph_sampler(run, torch.device(device))
+    return lambda: sample() / len(calls)
 
 
 def close(actual: Tensor, expected: Tensor, tolerance: float = 0.02) -> bool:
@@ -141,7 +119,7 @@ def square_product(setting: Setting, format: str, size: int) -> Contest:
     return Contest([partial(qk.linear, x, w)] * 4, [baseline] * 4, close(qk.linear(x, w), baseline()))
 
 
-def thin_product(setting: Setting, format: str, rows: int) -> Contest:
+def few_rows_product(setting: Setting, format: str, rows: int) -> Contest:
     size = 8192 // setting.shrink
     x, w = setting.randn(rows, size), qk.quantize(setting.randn(size, size), format)
     dense = w.dequantize()
@@ -172,7 +150,7 @@ def contests() -> Iterator[tuple[str, str, float, Callable[[Setting], Contest]]]
                 f"{format} weights / bf16",
                 f"m={rows}",
                 target,
-                partial(thin_product, format=format, rows=rows),
+                partial(few_rows_product, format=format, rows=rows),
             )
     for operation in ("quantize", "fake_quantize", "dequantize"):
         for dtype in (torch.bfloat16, torch.float32):
@@ -187,9 +165,8 @@ def contests() -> Iterator[tuple[str, str, float, Callable[[Setting], Contest]]]
 
 
 def measure(contest: Contest, device: str) -> dict[str, Any]:
-    sides = replayer(contest.ours, device), replayer(contest.baseline, device)
-    times = [[side() for side in sides] for _ in range(REPLAYS)]
-    ours, baseline = map(statistics.median, zip(*times, strict=True))
+    sides = {"ours": replayer(contest.ours, device), "baseline": replayer(contest.baseline, device)}
+    ours, baseline = map(statistics.median, timing.take_turns(sides, REPLAYS).values())
     score = contest.weight * baseline / ours
     return {"score": score, "seconds": ours, "baseline_seconds": baseline, "right": contest.right}
 
@@ -205,7 +182,8 @@ def main() -> int:
         parser.error("torch sees no GPU; --rehearse runs without one")
     setting = Setting("cpu", 64) if args.rehearse else Setting("cuda", 1)
     card = "a CPU, as a rehearsal" if args.rehearse else torch.cuda.get_device_name()
-    print(f"On {card}, with torch {torch.__version__}. * is below its target.", end="")
+    print(f"On {card}, with torch {torch.__version__}.", end=" ")
+    print("Scores are speed over the baseline's: more is faster. * is below its target.", end="")
 
     torch.manual_seed(0)
     rows: list[dict[str, Any]] = []

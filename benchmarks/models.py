@@ -69,7 +69,18 @@ def main() -> None:
     args = parser.parse_args()
 
     results = [result for name in args.models for result in measure(name, args)]
-    rows = [["model", "threads", "work", "fp32, tokens/s", "W8A8, tokens/s", "ratio", "target", ""]]
+    rows = [
+        [
+            "model",
+            "threads",
+            "work",
+            "fp32, tokens/s",
+            "W8A8, tokens/s",
+            "speedup (more is faster)",
+            "target",
+            "",
+        ]
+    ]
     for result in results:
         name, threads, work, fp32, w8a8, target = result.values()
         verdict = ["", ""] if target is None else [str(target), "met" if w8a8 / fp32 >= target else "MISSED"]

@@ -1,10 +1,11 @@
-"""Quantizes GPT-2 to real W8A8 with SmoothQuant, and prints its perplexity, size and speed beside fp32.
+"""Quantizes GPT-2 to W8A8 and to int4_zp, and prints their perplexity, size and speed beside fp32.
 
 python examples/demo.py [--model NAME] [--text FILE]
 """
 
 import argparse
 import copy
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -15,6 +16,27 @@ from qkernels.model import language
 from qkernels.model.report import table
 
 HERE = Path(__file__).parent
+RECIPES = {
+    "W8A8": {"weight": "int8", "input": "int8", "smooth": 0.5},
+    "int4_zp": {"weight": "int4_zp", "smooth": 0.5},
+}
+
+
+def row(label: str, values: Sequence[float], compared: Callable[[float], str], digits: int = 1) -> list[str]:
+    first, *rest = values
+    return [
+        label,
+        f"{first:.{digits}f}",
+        *(f"{value:.{digits}f} ({compared(value / first)})" for value in rest),
+    ]
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    isa = qk.info()["cpu_isa"]
+    kind = "portable and slow" if isa == "scalar" else "tuned"
+    return f"the CPU's {isa} path ({kind}), threads: {torch.get_num_threads()}"
 
 
 def main() -> None:
@@ -37,11 +59,11 @@ def main() -> None:
         parser.exit(1, f"error: {error}\n")
 
     print(f"[2/4] Calibrating on {calibration.numel()} tokens of another text, and quantizing", flush=True)
-    quantized = copy.deepcopy(original)
-    report = qk.quantize_model(
-        quantized, "int8", "int8", smooth=0.5, calibrate=language.calibration(calibration)
-    )
-    models = {"fp32": original, "W8A8": quantized}
+    models = {"fp32": original, **{name: copy.deepcopy(original) for name in RECIPES}}
+    calibrate = language.calibration(calibration)
+    reports = [
+        qk.quantize_model(models[name], **recipe, calibrate=calibrate) for name, recipe in RECIPES.items()
+    ]
 
     print(f"[3/4] Scoring {scored.numel()} tokens", flush=True)
     scores = [language.perplexity(model, scored) for model in models.values()]
@@ -49,21 +71,19 @@ def main() -> None:
     print("[4/4] Timing", flush=True)
     prefill, generation = zip(*language.speeds(models, scored[0], steps=32).values(), strict=True)
 
+    layer_sizes = [reports[0].float_bytes / 1e6, *(report.bytes / 1e6 for report in reports)]
     sizes = [language.model_bytes(model) / 1e6 for model in models.values()]
-    layers = [report.float_bytes / 1e6, report.bytes / 1e6]
     rows = [
-        ["", *models, ""],
-        ["perplexity", *(f"{s:.2f}" for s in scores), f"{scores[1] / scores[0] - 1:+.1%}"],
+        ["", *models],
+        row("perplexity (less is better)", scores, lambda ratio: f"{ratio - 1:+.1%}", digits=2),
+        row(f"{len(reports[0].layers)} linear layers, MB", layer_sizes, lambda ratio: f"{ratio:.0%}"),
+        row("whole model, MB", sizes, lambda ratio: f"{ratio:.0%}"),
+        row("prefill, tokens/s (more is faster)", prefill, lambda ratio: f"{ratio:.2f}×"),
+        row("generation, tokens/s (more is faster)", generation, lambda ratio: f"{ratio:.2f}×"),
     ]
-    for label, (before, after) in (
-        (f"{len(report.layers)} linear layers, MB", layers),
-        ("whole model, MB", sizes),
-    ):
-        rows.append([label, f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}× smaller"])
-    for label, (before, after) in (("prefill, tokens/s", prefill), ("generation, tokens/s", generation)):
-        rows.append([label, f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}× the speed"])
-    where = f"{qk.info()['cpu_isa']}, threads: {torch.get_num_threads()}" if device == "cpu" else device
-    print(f"\n{args.model}, W8A8 with SmoothQuant at alpha 0.5 ({where})\n{table(rows, '<>><')}\n")
+    print(f"\n{args.model}, on {hardware(device)}. Brackets compare with fp32.\n{table(rows, '<>>>')}")
+    print("W8A8 has int8 weights and inputs. int4_zp has 4-bit weights with zero points, and float inputs.")
+    print("Both are smoothed with alpha 0.5.\n")
 
     prompt = tokenizer("The keeper climbed the stairs and", return_tensors="pt").to(device)
     for name, model in models.items():

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not (ROOT / "csrc").is_dir(), reason="needs the 
 
 # A part may import from the layers before its own.
 PYTHON_LAYERS = [
-    {"extension", "formats"},
+    {"extension", "timing", "formats"},
     {"parts"},
     {"ops"},
     {"qtensor"},

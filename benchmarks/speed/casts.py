@@ -1,6 +1,6 @@
 """Casts of a 4096 × 4096 tensor, beside a copy and the peers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,11 +8,23 @@ from torch import Tensor
 
 import qkernels as qk
 
-from .race import Call, Contender, Race, Target, relative_error
+from .race import Call, Contender, Race, Races, Target, relative_error
 
 SIZE = 4096
 # Their scales need a pass of their own, or their codes a search.
 TWO_COPIES = ("int8_tensor", "fp8_tensor", "fp8_block", "nvfp4", "nf4")
+# With 16-bit scales or zero points: how many copies' time each may take.
+GROUP_COPIES = dict.fromkeys(["int8_group", "int4_group", "int4_zp"], 1.5)
+GROUP_COPIES |= dict.fromkeys(
+    ["int8:1:-1:fp32:floor:zp", "int8:1:128:bf16:floor:zp", "e4m3:1:128:bf16:floor"], 1.5
+)
+GROUP_COPIES |= {
+    f"int{bits}:{rest}": 2.5
+    for bits in (2, 3, 5, 6, 7)
+    for rest in ("1:32:fp16:floor", "1:128:fp16:floor:zp")
+}
+ROTATED = ("int8", "fp8", "int8_group", "int4_group", "int4_zp", "mxfp8", "mxfp4", "nvfp4")
+ROTATION, ROTATED_COPIES = 32, 2.5
 # Only these rows are checked, because the reference is slow. They hold the tensor's largest value.
 CHECKED = 128
 # A peer that multiplies by a reciprocal rounds a few near-ties the other way.
@@ -37,7 +49,7 @@ def ours(name: str, x: Tensor, format: str, function: Callable, **more: Tensor) 
 def against_copy(x: Tensor, format: str) -> Race:
     out = torch.empty_like(x)
     contenders, targets = [Contender("copy_", lambda: partial(out.copy_, x))], []
-    copies = 2 if format in TWO_COPIES else 1.25
+    copies = 2 if format in TWO_COPIES else GROUP_COPIES.get(format, 1.25)
     for label in ("fake_quantize(out=)", "quantize"):
         for dtype, suffix in (
             (torch.float32, ""),
@@ -56,7 +68,31 @@ def against_copy(x: Tensor, format: str) -> Race:
         targets.append(
             Target(f"{label} within {copies} copies, against copy_", label, ("copy_",), 1 / copies)
         )
-    return Race(f"cast {format}", contenders, targets)
+    return Race(contenders, targets)
+
+
+def dequantize(x: Tensor) -> Race:
+    contenders = [Contender("clone", lambda: x.clone)]
+    for name in qk.FORMATS:
+        contenders.append(
+            Contender(name, lambda name=name: qk.quantize(x, name).dequantize, checker(x, name))
+        )
+    return Race(contenders, result_bytes=x.nbytes)
+
+
+def rotated(x: Tensor, format: str) -> Race:
+    x[0, :ROTATION] = 7.0  # The largest value after the rotation, too.
+    expected = qk.reference.dequantize(qk.reference.quantize(x[:CHECKED], format, rotate=ROTATION))
+    cast = Contender(
+        "quantize",
+        lambda: partial(qk.quantize, x, format, rotate=ROTATION),
+        lambda q: relative_error(q.dequantize()[:CHECKED], expected),
+    )
+    work = f"quantize(rotate={ROTATION}) within {ROTATED_COPIES} copies, against copy_"
+    return Race(
+        [Contender("copy_", lambda: partial(torch.empty_like(x).copy_, x)), cast],
+        [Target(work, "quantize", ("copy_",), 1 / ROTATED_COPIES)],
+    )
 
 
 # ---- Peers. Each finds its scales from the data, as qkernels does.
@@ -166,7 +202,7 @@ def against_peers(x: Tensor, format: str) -> Race:
         for rival in contenders
         if rival.name in goals
     ]
-    return Race(f"allocating cast {format}", contenders, targets, result_bytes=x.nbytes)
+    return Race(contenders, targets, result_bytes=x.nbytes)
 
 
 def adapters(x: Tensor) -> Race:
@@ -184,14 +220,19 @@ def adapters(x: Tensor) -> Race:
         ours("fake_quantize mxfp4", x, "mxfp4", qk.fake_quantize),
         ours("quantize nf4", x, "nf4", qk.quantize),
     ]
-    return Race(
-        "compat.modelopt", [*main, *(Contender(name, lambda call=call: call) for name, call in calls.items())]
-    )
+    return Race([*main, *(Contender(name, lambda call=call: call) for name, call in calls.items())])
 
 
-def races(device: torch.device) -> Iterator[Race]:
-    x = random_matrix(device)
-    for build in (against_copy, against_peers):
-        for format in qk.FORMATS:
-            yield build(x, format)
-    yield adapters(x)
+def races(device: torch.device) -> Races:
+    def on_matrix(build: Callable[..., Race], *arguments: str) -> Callable[[], Race]:
+        return lambda: build(random_matrix(device), *arguments)
+
+    has_groups = "int4_zp" in qk.FORMATS  # The other side of --against may be from before them.
+    formats = [*qk.FORMATS, *(GROUP_COPIES if has_groups else ())]
+    return {
+        **{f"cast {name}": on_matrix(against_copy, name) for name in formats},
+        **{f"rotated cast {name}": on_matrix(rotated, name) for name in ROTATED if has_groups},
+        **{f"allocating cast {name}": on_matrix(against_peers, name) for name in qk.FORMATS},
+        "dequantize": on_matrix(dequantize),
+        "compat.modelopt": on_matrix(adapters),
+    }

@@ -9,7 +9,7 @@ from torch.profiler import profile
 
 import qkernels as qk
 
-from .race import Call, Contender, Race, run
+from .race import Call, Contender, Race, Races, run
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Cost:
     limit: float | None
 
 
-def tiny_calls(rounds: int, device: torch.device) -> Iterator[Cost]:
+def tiny_race(device: torch.device) -> Race:
     x, ones = torch.randn(1, 32, device=device), torch.ones(32, device=device)
     q, w = qk.quantize(x, "int8"), qk.quantize(torch.randn(16, 32, device=device), "int8")
     calls = {
@@ -33,8 +33,16 @@ def tiny_calls(rounds: int, device: torch.device) -> Iterator[Cost]:
         "int8 × int8": partial(qk.linear, q, w),
         "rms_norm_quantize": partial(qk.rms_norm_quantize, x, ones, "int8"),
     }
-    race = Race("", [Contender(name, lambda call=call: call) for name, call in calls.items()], repeats=1000)
-    for result in run(race, rounds, device):
+    return Race([Contender(name, lambda call=call: call) for name, call in calls.items()], repeats=1000)
+
+
+def races(device: torch.device) -> Races:
+    """The one cost that is a time, and so can be set beside another checkout's."""
+    return {"tiny calls": partial(tiny_race, device)}
+
+
+def tiny_calls(rounds: int, device: torch.device) -> Iterator[Cost]:
+    for result in run(tiny_race(device), rounds, device):
         yield Cost("µs for a call on a tiny tensor", result.name, result.seconds * 1e6, 10)
 
 
@@ -66,7 +74,7 @@ def growth(rounds: int, device: torch.device) -> Iterator[Cost]:
     for name, make in works.items():
         calls = [make(1), make(10)]
         contenders = [Contender("", lambda call=call: call) for call in calls]
-        small, large = run(Race("", contenders, result_bytes=48 << 20), rounds, device)
+        small, large = run(Race(contenders, result_bytes=48 << 20), rounds, device)
         yield Cost("time for ten times the work, as a multiple", name, large.seconds / small.seconds, 10)
         yield Cost(
             "memory for ten times the work, as a multiple",

@@ -1,14 +1,14 @@
 """The fused kernels beside torch's function followed by qkernels' own quantize."""
 
 import itertools
-from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch.nn import functional as F
 
 import qkernels as qk
 
-from .race import Contender, Race, Target, relative_error
+from .race import Contender, Race, Races, Target, relative_error
 
 
 def fused_race(
@@ -34,15 +34,16 @@ def fused_race(
             tolerance=2e-3,  # A few codes may be one off.
         ),
     ]
-    title = f"{name} {format} {shape} {str(dtype).removeprefix('torch.')}"
-    return Race(
-        title, contenders, [Target(f"{name} {shape}, against the unfused pair", "fused", ("unfused",), 2)]
-    )
+    return Race(contenders, [Target(f"{name} {shape}, against the unfused pair", "fused", ("unfused",), 2)])
 
 
-def races(device: torch.device) -> Iterator[Race]:
+def races(device: torch.device) -> Races:
     functions, shapes = ("rms_norm", "layer_norm", "glu"), ((512, 4096), (4096, 4096))
-    for function, shape, format, dtype in itertools.product(
-        functions, shapes, ("int8", "fp8"), (torch.float32, torch.bfloat16)
-    ):
-        yield fused_race(function, format, shape, dtype, device)
+    return {
+        f"{function}_quantize {format} {shape} {dtype}": partial(
+            fused_race, function, format, shape, getattr(torch, dtype), device
+        )
+        for function, shape, format, dtype in itertools.product(
+            functions, shapes, ("int8", "fp8"), ("float32", "bfloat16")
+        )
+    }

@@ -1,6 +1,5 @@
 """Matrix products beside fp32 and the peers. Shapes are (m, k, n). Every contender has its own weights."""
 
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 import qkernels as qk
 
 from . import ggml
-from .race import Call, Contender, Race, Target, relative_error
+from .race import Call, Contender, Race, Races, Target, relative_error
 
 INT8_SHAPES = {(1, 4096, 4096): 3.5, (32, 768, 2304): 2, (32, 768, 3072): 2, (512, 4096, 4096): 1.6}
 ONE_ROW_GOALS = {"fp8": 2.5, "mxfp8": 2.5, "int4": 3, "nf4": 3, "mxfp4": 3, "nvfp4": 3}
@@ -90,7 +89,7 @@ def int8_race(shape: tuple[int, int, int], device: torch.device) -> Race:
         Target(f"int8 × int8 {shape}, against fp32", "int8", ("fp32",), INT8_SHAPES[shape]),
         Target(f"int8 × int8 {shape}, against the fastest exact peer", "int8", tuple(INT8_PEERS), 1),
     ]
-    return Race(f"int8 × int8 {shape}", contenders, targets, repeats=10 if m == 32 else 1)
+    return Race(contenders, targets, repeats=10 if m == 32 else 1)
 
 
 # ---- Quantized weights
@@ -148,12 +147,18 @@ def weights_race(m: int, device: torch.device) -> Race:
             Target(f"{work[goal]} weights, m = 1, against fp32", format, ("fp32",), goal)
             for format, goal in ONE_ROW_GOALS.items()
         ]
+        targets += [
+            Target("int4_zp and int4_group weights, m = 1, against int4", format, ("int4",), 1)
+            for format in ("int4_zp", "int4_group")
+        ]
     else:
         names = [contender.name for contender in contenders[1:] if not contender.is_peer]
         targets = [Target(f"any format, m = {m}, against fp32", name, ("fp32",), 0.9) for name in names]
-    return Race(f"quantized weights {(m, 4096, 4096)}", contenders, targets)
+    return Race(contenders, targets)
 
 
-def races(device: torch.device) -> Iterator[Race]:
-    yield from (int8_race(shape, device) for shape in INT8_SHAPES)
-    yield from (weights_race(m, device) for m in (1, 512))
+def races(device: torch.device) -> Races:
+    return {
+        **{f"int8 × int8 {shape}": partial(int8_race, shape, device) for shape in INT8_SHAPES},
+        **{f"quantized weights {(m, 4096, 4096)}": partial(weights_race, m, device) for m in (1, 512)},
+    }

@@ -1,6 +1,5 @@
 """Times several ways of doing one piece of work, in turns, and checks each one's answer."""
 
-import random
 import statistics
 import time
 from collections.abc import Callable
@@ -8,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from qkernels import timing
 
 Call = Callable[[], Any]
 
@@ -47,11 +48,14 @@ class Race:
     With `result_bytes`, every contender's result of that size or more comes fresh from the system.
     """
 
-    title: str
     contenders: list[Contender]
     targets: list[Target] = field(default_factory=list)
     repeats: int = 1
     result_bytes: int = 0
+
+
+# By title. A race is built only if it is run, since that takes time and memory.
+Races = dict[str, Callable[[], Race]]
 
 
 @dataclass
@@ -69,17 +73,10 @@ def relative_error(actual: Any, expected: torch.Tensor) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 
-def sample(call: Call, repeats: int, device: torch.device) -> float:
-    if device.type == "cuda":
-        # Launches must queue up, or their latency is what gets measured.
-        repeats = max(repeats, 20)
-        torch.cuda.synchronize(device)
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return (time.perf_counter() - start) / repeats
+def let_threads_idle() -> None:
+    """Waits until torch's idle threads stop spinning, for work that will run on other threads."""
+    if torch.get_num_threads() > 1:
+        time.sleep(0.03)
 
 
 def fill_holes(size: int) -> list[torch.Tensor]:
@@ -91,7 +88,10 @@ def fill_holes(size: int) -> list[torch.Tensor]:
     return [torch.empty(size - 4096, dtype=torch.uint8) for _ in range(32)] if size else []
 
 
-def prepare(contender: Contender) -> tuple[Result, Call | None]:
+def prepare(
+    contender: Contender, race: Race, device: torch.device
+) -> tuple[Result, Callable[[], float] | None]:
+    """Runs the contender once and checks its answer. Returns its sampler too, unless it failed."""
     result = Result(contender.name, contender.is_peer)
     try:
         call = contender.make()
@@ -104,22 +104,34 @@ def prepare(contender: Contender) -> tuple[Result, Call | None]:
     if contender.error is not None:
         result.error = contender.error(answer)
         result.wrong = not result.error <= contender.tolerance
-    return result, call
+    sample = timing.sampler(call, device, race.repeats)
+
+    def sample_fairly() -> float:
+        if contender.has_own_threads:
+            let_threads_idle()
+        _held = fill_holes(race.result_bytes)
+        return sample()
+
+    return result, sample_fairly
+
+
+def sparing(sample: Callable[[], float]) -> Callable[[], float | None]:
+    """A sampler that sits out once it has proved slow."""
+    seen: list[float] = []
+
+    def maybe() -> float | None:
+        if len(seen) >= SLOW_ROUNDS and min(seen) > SLOW_SECONDS:
+            return None
+        seen.append(sample())
+        return seen[-1]
+
+    return maybe
 
 
 def run(race: Race, rounds: int, device: torch.device) -> list[Result]:
-    """Medians over rounds in shuffled order, so that neither drift nor a neighbour's cache favours anyone."""
-    entries = [(contender, *prepare(contender), []) for contender in race.contenders]
-    order = random.Random(0)
-    for _ in range(rounds):
-        for contender, _, call, samples in order.sample(entries, len(entries)):
-            if call is None or (len(samples) >= SLOW_ROUNDS and min(samples) > SLOW_SECONDS):
-                continue
-            if contender.has_own_threads and torch.get_num_threads() > 1:
-                time.sleep(0.03)  # Until torch's idle threads stop spinning.
-            held = fill_holes(race.result_bytes)
-            samples.append(sample(call, race.repeats, device))
-            del held
-    for _, result, _, samples in entries:
-        result.seconds = statistics.median(samples) if samples else None
-    return [result for _, result, _, _ in entries]
+    """Each contender's median over the rounds."""
+    results, samplers = zip(*(prepare(contender, race, device) for contender in race.contenders), strict=True)
+    turns = {index: sparing(sample) for index, sample in enumerate(samplers) if sample}
+    for index, samples in timing.take_turns(turns, rounds).items():
+        results[index].seconds = statistics.median(samples)
+    return list(results)

@@ -17,7 +17,7 @@ PLOTTED = (
     "quantized weights (1, 4096, 4096)",
     "quantized weights (512, 4096, 4096)",
 )
-PLOTTED_FORMATS = ("fp32", "int8", "fp8", "mxfp8", "int4", "nf4", "mxfp4", "nvfp4")
+PLOTTED_FORMATS = ("fp32", "int8", "fp8", "mxfp8", "int4", "int4_zp", "nf4", "mxfp4", "nvfp4")
 
 
 def table(rows: list[list[str]]) -> str:
@@ -38,7 +38,7 @@ def targets(record: Record) -> str:
     grouped = defaultdict(list)
     for entry in record["targets"]:
         grouped[entry["work"]].append(entry)
-    rows = [["work", "target", *thread_columns(record), "missed by"]]
+    rows = [["work", "reading", "target", *thread_columns(record), "missed by"]]
     for work, entries in grouped.items():
         cells = []
         for threads in record["threads"]:
@@ -46,7 +46,7 @@ def targets(record: Record) -> str:
             ends = dict.fromkeys(figure(end(values)) for end in (min, max) if values)
             cells.append(" to ".join(ends))
         missed = dict.fromkeys(entry["subject"] for entry in entries if not entry["met"])
-        rows.append([work, entries[0]["goal"], *cells, "; ".join(missed)])
+        rows.append([work, entries[0]["better"], entries[0]["goal"], *cells, "; ".join(missed)])
     return table(rows)
 
 
@@ -63,9 +63,8 @@ def times(record: Record) -> str:
 
 
 def markdown(record: Record) -> str:
-    machine = ", ".join(f"{name} {value}" for name, value in record["machine"].items())
     note = 'Rows marked "against" give how many times as fast qkernels is.'
-    return f"{machine}\n\n{times(record)}\n\n{note}\n\n{targets(record)}\n"
+    return f"{times(record)}\n\n{note}\n\n{targets(record)}\n"
 
 
 def plot(record: Record, path: Path) -> None:
@@ -96,5 +95,5 @@ def plot(record: Record, path: Path) -> None:
         panel.invert_yaxis()
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     where = f"{record['machine']['processor']}, {thread_columns(record)[0]}"
-    sheet.suptitle(f"Speed relative to each panel's first bar. {where}")
+    sheet.suptitle(f"Speed relative to each panel's first bar; more is faster. {where}")
     sheet.savefig(path, dpi=90)

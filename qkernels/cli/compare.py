@@ -151,12 +151,15 @@ def _table(results: list[dict[str, Any]]) -> str:
         rows[-1] += [
             f"{result[f'{key}_tokens_per_second']:.1f} ({result[f'{key}_speedup']:.2f}×)" for key in timed
         ]
-    return table(rows, "<" + ">" * (len(rows[0]) - 1))
+    note = "\nIn brackets, speed over that of the float model: more is faster." if timed else ""
+    return table(rows, "<" + ">" * (len(rows[0]) - 1)) + note
 
 
 def _plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     panels = [("perplexity", "perplexity", 1.0), ("bytes", "size, MB", 1e-6)]
-    panels += [(f"{key}_speedup", f"{key} speed, × float", 1.0) for key in language.Speed._fields]
+    panels += [
+        (f"{key}_speedup", f"{key} speed, × float\n(more is faster)", 1.0) for key in language.Speed._fields
+    ]
     panels = [panel for panel in panels if panel[0] in results[0]]
     figure = new_figure(2 + 2.5 * len(panels), 1.3 + 0.35 * len(results))
     figure.suptitle(title, parse_math=False)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
-import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qkernels import timing
 from qkernels.model.layers import progress
 
 WINDOW = 512
@@ -92,37 +92,29 @@ class Speed(NamedTuple):
     generation: float
 
 
-def _timed_step(model: Any, tokens: Tensor, cache: dict[str, Any]) -> tuple[float, Tensor, dict[str, Any]]:
-    start = time.perf_counter()
+def _step(model: Any, tokens: Tensor, cache: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
     output = model(tokens, **cache, use_cache=True, logits_to_keep=1)
-    token = output.logits[:, -1:].argmax(-1)
-    token.item()  # Waits for a GPU.
-    seconds = time.perf_counter() - start
     # The cache's name depends on the architecture and on transformers' version.
     name = next((name for name in ("cache", "past_key_values", "cache_params") if name in output), None)
     if name is None:
         raise ValueError(f"{type(model).__name__} returns no cache, so its generation cannot be timed")
-    return seconds, token, {name: output[name]}
+    return output.logits[:, -1:].argmax(-1), {name: output[name]}
+
+
+def _speed(model: Any, prompt: Tensor, steps: int) -> Speed:
+    prefill, state = timing.timed(partial(_step, model, prompt[None].to(model.device), {}), model.device)
+    generation = 0.0
+    for _ in range(steps):
+        seconds, state = timing.timed(partial(_step, model, *state), model.device)
+        generation += seconds
+    return Speed(len(prompt) / prefill, steps / generation)
 
 
 @torch.no_grad()
 def speeds(models: Mapping[str, Any], prompt: Tensor, steps: int = 16, rounds: int = 3) -> dict[str, Speed]:
-    """Each model's best round of reading ``prompt`` (last logit only) and then taking greedy steps.
-
-    The models take turns, so that a change in the machine's load or clock reaches them all.
-    """
-    best = dict.fromkeys(models, (math.inf, math.inf))
+    """Each model's best turn at reading ``prompt`` (last logit only) and then taking greedy steps."""
     room = min(window_size(model.config, len(prompt) + steps) for model in models.values())
     steps = min(steps, room // 2)
-    prompt = prompt[: room - steps]
-    for name in progress(list(models) * rounds, "Timing", unit="run"):
-        model = models[name]
-        prefill, token, cache = _timed_step(model, prompt[None].to(model.device), {})
-        generation = 0.0
-        for _ in range(steps):
-            seconds, token, cache = _timed_step(model, token, cache)
-            generation += seconds
-        best[name] = (min(best[name][0], prefill), min(best[name][1], generation))
-    return {
-        name: Speed(len(prompt) / prefill, steps / generation) for name, (prefill, generation) in best.items()
-    }
+    samplers = {name: partial(_speed, model, prompt[: room - steps], steps) for name, model in models.items()}
+    turns = timing.take_turns(samplers, rounds, partial(progress, description="Timing", unit="run"))
+    return {name: Speed(*map(max, zip(*samples, strict=True))) for name, samples in turns.items()}

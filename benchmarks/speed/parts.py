@@ -1,0 +1,5 @@
+"""Each part of the benchmark: a function from a device to its races."""
+
+from . import casts, costs, fused, products
+
+PARTS = {"casts": casts.races, "products": products.races, "fused": fused.races, "costs": costs.races}
