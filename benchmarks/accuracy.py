@@ -15,9 +15,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qkernels as qk
+from qkernels.algorithms.recipe import needs_data
 from qkernels.cli.compare import parse_recipe
 from qkernels.model import language
-from qkernels.model.convert import needs_data
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 FP32 = (32.28, 21.19)

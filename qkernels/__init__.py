@@ -1,6 +1,8 @@
 """Quantization kernels for PyTorch: INT, FP8, MX and SmoothQuant, with the same bits on every device."""
 
+from qkernels import _moved as _moved
 from qkernels import compat, nn, reference
+from qkernels.algorithms.driver import freeze, quantize_model
 from qkernels.extension.native import info
 from qkernels.formats import FORMATS, Format
 from qkernels.functional import (
@@ -11,9 +13,8 @@ from qkernels.functional import (
     quantize,
     rms_norm_quantize,
 )
-from qkernels.model.checkpoint import load, save
-from qkernels.model.convert import freeze, quantize_model
-from qkernels.model.export import export_compressed_tensors
+from qkernels.io.checkpoint import load, save
+from qkernels.io.export import export_compressed_tensors
 from qkernels.model.report import Report
 from qkernels.qtensor import QTensor
 

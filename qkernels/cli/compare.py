@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qkernels.algorithms.driver import quantize_model
+from qkernels.algorithms.recipe import Recipe, checked_recipe, needs_data
 from qkernels.cli import options
 from qkernels.model import language
-from qkernels.model.convert import checked_recipe, needs_data, quantize_model
 from qkernels.model.report import format_name, new_figure, table
-from qkernels.model.smooth import Recipe
 
 DEFAULT_RECIPES = (
     "int8/int8",

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from qkernels.algorithms.driver import DEFAULT_SKIP
 from qkernels.formats import Format, as_format
 from qkernels.model import language
-from qkernels.model.convert import DEFAULT_SKIP
 
 
 def parse_format(text: str) -> Format:
     """A format's name, or a key such as ``e4m3:1:32:e8m0:rceil``."""
     try:
-        return Format.from_key(text) if ":" in text else as_format(text)
+        return as_format(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

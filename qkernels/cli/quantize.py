@@ -6,10 +6,12 @@ import argparse
 from contextlib import suppress
 from pathlib import Path
 
+from qkernels.algorithms.driver import quantize_model
+from qkernels.algorithms.recipe import checked_recipe, needs_data
 from qkernels.cli import options
-from qkernels.model import export, language
-from qkernels.model.checkpoint import save
-from qkernels.model.convert import checked_recipe, needs_data, quantize_model
+from qkernels.io import export
+from qkernels.io.checkpoint import save
+from qkernels.model import language
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

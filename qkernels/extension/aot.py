@@ -6,10 +6,10 @@ import setuptools
 from torch.utils import cpp_extension
 
 from . import toolchain
-from .recipe import Recipe
+from .recipe import BuildRecipe
 
 
-def setuptools_extension(import_path: str, recipe: Recipe) -> setuptools.Extension:
+def setuptools_extension(import_path: str, recipe: BuildRecipe) -> setuptools.Extension:
     os.environ.update(toolchain.build_environment(recipe.cuda))
     arguments = {
         "name": import_path,

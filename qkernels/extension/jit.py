@@ -18,14 +18,14 @@ import torch
 from . import cache, toolchain
 from .errors import ExtensionError, log, warn
 from .library import import_library
-from .recipe import Recipe
+from .recipe import BuildRecipe
 
 _REPORTED_LINES = 30
 # torch puts ccache before the compiler. It cannot hit in a fresh folder, and fails if home is read-only.
 _NO_COMPILER_CACHE = {"TORCH_NO_COMPILER_WRAPPER": "1", "CCACHE_DISABLE": "1"}
 
 
-def cache_key(recipe: Recipe) -> str:
+def cache_key(recipe: BuildRecipe) -> str:
     parts = [
         recipe.digest(),
         toolchain.compiler_version(),
@@ -41,7 +41,7 @@ def cache_key(recipe: Recipe) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def load(recipe: Recipe) -> ModuleType:
+def load(recipe: BuildRecipe) -> ModuleType:
     start = time.perf_counter()
     entry = cache.Entry(cache.preferred_root(), recipe.name, cache_key(recipe))
     library, compiled = entry.find(), False
@@ -57,7 +57,7 @@ def load(recipe: Recipe) -> ModuleType:
     return module
 
 
-def _build(recipe: Recipe, entry: cache.Entry) -> Path:
+def _build(recipe: BuildRecipe, entry: cache.Entry) -> Path:
     if previous := entry.other_torch():
         warn(f"{recipe.name} was built for torch {previous}; rebuilding it for torch {torch.__version__}")
     toolchain.require_python_headers()
@@ -83,7 +83,7 @@ def _quoted(flags: Iterable[str]) -> list[str]:
     return [shlex.quote(flag).replace("$", "$$") for flag in flags]
 
 
-def _job(recipe: Recipe, folder: Path) -> dict[str, object]:
+def _job(recipe: BuildRecipe, folder: Path) -> dict[str, object]:
     # torch names an object after its source's base name, so cpu/linear.cpp and ops/linear.cpp would collide.
     # Numbered files that include the real ones avoid that, and keep the user's paths out of ninja's syntax.
     stubs = [folder / f"{index}_{Path(source).name}" for index, source in enumerate(recipe.sources)]

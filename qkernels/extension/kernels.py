@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from . import archs, toolchain
-from .base import CppExtension, CudaExtension
+from .compiled import CppModule, CudaModule
 from .errors import ExtensionError
 
 OLDEST_TORCH = (2, 10)
@@ -55,7 +55,7 @@ def find_cutlass() -> Path | None:
     return next((folder for folder in folders if (folder / "cutlass").is_dir()), None)
 
 
-class CpuKernels(CppExtension):
+class CpuKernels(CppModule):
     prebuilt_import_path = "qkernels._C"
 
     def __init__(self) -> None:
@@ -77,7 +77,7 @@ class CpuKernels(CppExtension):
         return ["-Wl,--exclude-libs,ALL"] if sys.platform == "linux" else []
 
 
-class CudaKernels(CpuKernels, CudaExtension):
+class CudaKernels(CpuKernels, CudaModule):
     """The CPU and the CUDA kernels together. The CUDA runtime is static, so any torch can load them."""
 
     @cached_property

@@ -13,7 +13,7 @@ _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULT
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildRecipe:
     #: Names the cache folder and appears in messages.
     name: str
     #: The value of TORCH_EXTENSION_NAME.

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qkernels as qk
-from qkernels.model import description
+from qkernels.io import description
 
 from .tiny import RECIPES, mlp, quantized_mlp, randn, run, snapshot, transformer
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import qkernels as qk
-from qkernels.model.calibrate import EXTREME_ROWS, RANDOM_ROWS, Observation
-from qkernels.model.smooth import smoothing_factors
+from qkernels.algorithms.smoothing import smoothing_factors
+from qkernels.algorithms.statistics import EXTREME_ROWS, RANDOM_ROWS, Observation
 
 from .tiny import RECIPES, mlp, quantized_mlp, randn, relative_error, run, snapshot, tokens, transformer
 

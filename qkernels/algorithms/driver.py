@@ -3,36 +3,21 @@
 from __future__ import annotations
 
 import inspect
-import numbers
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from qkernels.formats import Format, as_format
+from qkernels.algorithms.recipe import Recipe, checked_recipe, needs_data
+from qkernels.algorithms.smoothing import Choice, Tuner
+from qkernels.algorithms.statistics import Observation, observe
+from qkernels.formats import Format
 from qkernels.model import layers
-from qkernels.model.calibrate import Observation, observe
 from qkernels.model.report import LayerReport, Report
-from qkernels.model.smooth import Choice, Recipe, Tuner
-from qkernels.nn import Linear, check_static
+from qkernels.nn import Linear
 
 DEFAULT_SKIP = ("lm_head",)
-
-
-def checked_recipe(weight: Format | str, input: Format | str | None, smooth: Any, static: bool) -> Recipe:
-    input = None if input is None else as_format(input)
-    if smooth is not None and not (isinstance(smooth, str) and smooth == "auto"):
-        if isinstance(smooth, bool) or not isinstance(smooth, numbers.Real) or not 0 <= float(smooth) <= 1:
-            raise ValueError(f"smooth is {smooth!r}; it must be an alpha from 0 to 1, 'auto' or None")
-        smooth = float(smooth)
-    if static:
-        check_static(input)
-    return Recipe(as_format(weight), input, smooth, bool(static))
-
-
-def needs_data(recipe: Recipe) -> bool:
-    return recipe.static or recipe.smooth is not None
 
 
 def _checked_skip(model: torch.nn.Module, skip: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -1,10 +1,10 @@
-"""Extensions given by arguments rather than by a subclass, and a registry of them by name."""
+"""optimum-quanto's interface to the loader: extensions given by arguments, and a registry of them."""
 
 import os
 from collections.abc import Sequence
 from types import ModuleType
 
-from .base import CppExtension, CudaExtension
+from .colossalai import CppExtension, CudaExtension
 from .toolchain import CudaToolkit
 
 

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from qkernels.model import description, files, layers
-from qkernels.model.description import Contents, LayerSpec, Weights
-from qkernels.model.files import Slot
+from qkernels.io import description, files
+from qkernels.io.description import Contents, LayerSpec, Weights
+from qkernels.io.files import Slot
+from qkernels.model import layers
 from qkernels.nn import Linear, is_linear, weight_matrix
 
 Model = TypeVar("Model", bound=torch.nn.Module)

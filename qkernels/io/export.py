@@ -15,7 +15,8 @@ from torch import Tensor
 
 from qkernels.formats import WHOLE_AXIS, Format
 from qkernels.functional import quantize
-from qkernels.model import files, layers
+from qkernels.io import files
+from qkernels.model import layers
 from qkernels.model.report import format_name
 from qkernels.nn import Linear
 from qkernels.qtensor import QTensor

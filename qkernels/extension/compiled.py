@@ -1,4 +1,4 @@
-"""The classes that describe an extension, and the order in which it is loaded: prebuilt, then JIT."""
+"""A compiled module's description, and the order in which it is loaded: prebuilt, then JIT."""
 
 import importlib
 import importlib.util
@@ -8,75 +8,38 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from . import archs, cache, jit, toolchain
+from . import archs, jit, toolchain
 from .errors import ExtensionError, describe, list_causes, warn
 from .library import require_whole
-from .recipe import Recipe
+from .recipe import BuildRecipe
 
 if TYPE_CHECKING:
     import setuptools
 
 
-class BaseExtension(ABC):
-    """Anything that `KernelLoader` can choose between, compiled or not. A higher priority is tried first."""
-
-    def __init__(self, name: str, support_aot: bool, support_jit: bool, priority: int = 1) -> None:
-        self.name = name
-        self.support_aot = support_aot
-        self.support_jit = support_jit
-        self.priority = priority
-
-    @staticmethod
-    def get_jit_extension_folder_path() -> str:
-        """The folder under which JIT builds are cached."""
-        return str(cache.preferred_root())
-
-    def is_prebuilt(self) -> bool:
-        """Whether there is a compiled module to try, so that no toolchain may be needed."""
-        return False
-
-    @abstractmethod
-    def is_available(self) -> bool:
-        """Whether this machine has the hardware that the extension needs."""
-
-    @abstractmethod
-    def assert_compatible(self) -> None:
-        """Raise, with the reason, if this machine cannot build the extension."""
-
-    @abstractmethod
-    def build_aot(self) -> "setuptools.Extension":
-        """The entry for `ext_modules` in a setup.py."""
-
-    @abstractmethod
-    def build_jit(self) -> Any:
-        """Compile the extension, or take it from the cache, and import it."""
-
-    @abstractmethod
-    def load(self) -> Any:
-        """The extension, by the best means that works."""
+def strip_empty_entries(args: Iterable[str] | None) -> list[str]:
+    return [os.fspath(entry) for entry in args or () if entry]
 
 
-class CppExtension(BaseExtension):
-    """A C++ extension. A subclass gives its `sources_files`, and any `include_dirs` and flags."""
+class CppModule(ABC):
+    """A C++ module. A subclass gives its `sources_files`, and any `include_dirs` and flags."""
 
     #: Where the prebuilt module is imported from, and the name that `build_aot` gives it. A subclass sets it
     #: on the class or the instance. The default is `<the subclass's package>._C.<name>`.
     prebuilt_import_path: str
-    #: Macros that sources written for ColossalAI or Apex expect among their flags.
-    version_dependent_macros = ["-DVERSION_GE_1_1", "-DVERSION_GE_1_3", "-DVERSION_GE_1_5"]  # noqa: RUF012
 
-    def __init__(self, name: str, priority: int = 1) -> None:
+    def __init__(self, name: str) -> None:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
             raise ValueError(
                 f"an extension's name must be a C identifier, such as 'my_kernels'; got {name!r}"
             )
-        super().__init__(name, support_aot=True, support_jit=True, priority=priority)
+        self.name = name
+        self.support_aot = self.support_jit = True
         package = getattr(inspect.getmodule(type(self)), "__package__", None)
         self._default_import_path = f"{package.partition('.')[0]}._C.{name}" if package else f"{name}_C"
         if not hasattr(self, "prebuilt_import_path"):
@@ -101,28 +64,6 @@ class CppExtension(BaseExtension):
     def link_flags(self) -> list[str]:
         return []
 
-    def relative_to_abs_path(self, code_path: str) -> str:
-        """`code_path` under the subclass's enclosing `extensions` folder, or else beside its file."""
-        file = Path(inspect.getfile(type(self))).absolute()
-        # Never look above the subclass's own top-level package.
-        inside = file.parents[: type(self).__module__.count(".") + 1]
-        return str(
-            next((folder for folder in inside if folder.name == "extensions"), file.parent) / code_path
-        )
-
-    def csrc_abs_path(self, path: str) -> str:
-        return self.relative_to_abs_path(os.path.join("csrc", path))
-
-    def pybind_abs_path(self, path: str) -> str:
-        return self.relative_to_abs_path(os.path.join("pybind", path))
-
-    @staticmethod
-    def strip_empty_entries(args: Iterable[str] | None) -> list[str]:
-        return [os.fspath(entry) for entry in args or () if entry]
-
-    def is_available(self) -> bool:
-        return True
-
     def is_prebuilt(self) -> bool:
         try:
             return self.support_aot and importlib.util.find_spec(self.prebuilt_import_path) is not None
@@ -136,14 +77,14 @@ class CppExtension(BaseExtension):
         """The toolkit and nvcc's flags, for an extension that has CUDA sources."""
         return None, []
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> BuildRecipe:
         """What `build_aot` and `build_jit` both compile."""
-        entries = self.strip_empty_entries
+        entries = strip_empty_entries
         cuda, nvcc_flags = self._cuda()
         link_flags = entries(self.link_flags())
         if cuda and not toolchain.torch_cuda_major():  # A CPU-only torch has no CUDA runtime to share.
             link_flags += [flag for flag in toolchain.STATIC_CUDART if flag not in link_flags]
-        return Recipe(
+        return BuildRecipe(
             name=self.name,
             module=self.prebuilt_import_path.rpartition(".")[2],
             sources=tuple(map(os.path.abspath, entries(self.sources_files()))),
@@ -200,19 +141,12 @@ class CppExtension(BaseExtension):
         raise ExtensionError(list_causes(f"{self.name} could not be loaded.", causes))
 
 
-class CudaExtension(CppExtension):
-    """An extension with `.cu` sources. A file named like `gemm_sm90a.cu` is built for that target alone."""
+class CudaModule(CppModule):
+    """A module with `.cu` sources. A file named like `gemm_sm90a.cu` is built for that target alone."""
 
     def nvcc_flags(self) -> list[str]:
         """nvcc's flags. Without `-gencode` or `-arch` among them, the architectures are chosen for you."""
         return []
-
-    def get_cuda_home_include(self) -> str:
-        toolkit = toolchain.find_cuda()
-        return next(iter(toolkit.include_dirs), os.path.join(toolkit.home, "include"))
-
-    def is_available(self) -> bool:
-        return os.environ.get("FORCE_CUDA", "") not in ("", "0") or torch.cuda.is_available()
 
     def assert_compatible(self) -> None:
         super().assert_compatible()
@@ -224,7 +158,7 @@ class CudaExtension(CppExtension):
             )
 
     def _cuda(self) -> tuple[toolchain.CudaToolkit | None, list[str]]:
-        toolkit, flags = toolchain.find_cuda(), self.strip_empty_entries(self.nvcc_flags())
+        toolkit, flags = toolchain.find_cuda(), strip_empty_entries(self.nvcc_flags())
         targets = ("-gencode", "--generate-code", "-arch", "--gpu-architecture")
         if not any(flag.startswith(targets) for flag in flags):
             flags += archs.gencode_flags(archs.choose(toolkit))

@@ -8,25 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qkernels.formats import Format
+from qkernels.algorithms.recipe import Recipe
+from qkernels.algorithms.statistics import Observation
 from qkernels.functional import quantize
 from qkernels.model import ranks
-from qkernels.model.calibrate import Observation
 from qkernels.nn import Linear, tensor_scale, weight_matrix
 
 ALPHAS = (None, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 ALPHA_STEPS = (-0.1, -0.05, 0.05, 0.1)
 CLIPS = (1.6, 1.25, 0.8, 0.6, 0.4, 0.25)
 NOISE_ROWS = 32
-
-
-class Recipe(NamedTuple):
-    """What ``quantize_model`` was asked for."""
-
-    weight: Format
-    input: Format | None
-    smooth: float | str | None
-    static: bool
 
 
 class Choice(NamedTuple):

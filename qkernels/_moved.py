@@ -1,0 +1,27 @@
+"""Keeps the import paths and names of earlier releases working. New code uses the present ones."""
+
+import sys
+from importlib import import_module
+
+_MODULES = {
+    "extension.base": "extension.colossalai",
+    "extension.loader": "extension.colossalai",
+    "extension.registry": "extension.quanto",
+    "model.calibrate": "algorithms.statistics",
+    "model.checkpoint": "io.checkpoint",
+    "model.convert": "algorithms.driver",
+    "model.description": "io.description",
+    "model.export": "io.export",
+    "model.files": "io.files",
+    "model.smooth": "algorithms.smoothing",
+}
+_NAMES = {("extension.recipe", "Recipe"): "BuildRecipe"}
+
+for old, new in _MODULES.items():
+    parent, _, child = f"qkernels.{old}".rpartition(".")
+    sys.modules[f"{parent}.{child}"] = module = import_module(f"qkernels.{new}")
+    setattr(import_module(parent), child, module)
+
+for (path, old), new in _NAMES.items():
+    module = import_module(f"qkernels.{path}")
+    setattr(module, old, getattr(module, new))
