@@ -2,12 +2,17 @@
 
 from qkernels import _moved as _moved
 from qkernels import compat, nn, reference
+from qkernels import torch_functions as torch_functions
 from qkernels.algorithms.driver import freeze, quantize_model
 from qkernels.extension.native import info
 from qkernels.formats import FORMATS, Format
 from qkernels.functional import (
+    cat,
+    embedding,
     fake_quantize,
     glu_quantize,
+    grouped_linear,
+    hadamard,
     layer_norm_quantize,
     linear,
     quantize,
@@ -25,11 +30,15 @@ __all__ = [
     "Format",
     "QTensor",
     "Report",
+    "cat",
     "compat",
+    "embedding",
     "export_compressed_tensors",
     "fake_quantize",
     "freeze",
     "glu_quantize",
+    "grouped_linear",
+    "hadamard",
     "info",
     "layer_norm_quantize",
     "linear",

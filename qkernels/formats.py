@@ -13,6 +13,8 @@ import torch
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # Stored pytrees index this order.
 WHOLE_AXIS = -1
 MAX_BLOCK = 2**62
+LARGEST_ROTATION = 256
+ACTIVATIONS = ("relu", "gelu", "silu")
 
 
 class Element(NamedTuple):
@@ -61,9 +63,20 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
 
 
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, Integral)) and not isinstance(value, bool)
+
+
+def check_rotation(name: str, size: int, cols: int) -> None:
+    """Whether rows of ``cols`` values can be rotated by a Hadamard matrix of this size."""
+    if not 1 <= size <= LARGEST_ROTATION or size & (size - 1):
+        raise ValueError(f"{name} is {size}; it must be a power of two from 1 to {LARGEST_ROTATION}")
+    if cols % size:
+        raise ValueError(f"{name} is {size}; it must divide the {cols} columns")
+
+
 def _is_block_size(size: Any) -> bool:
-    is_integer = isinstance(size, (int, Integral)) and not isinstance(size, bool)
-    return is_integer and (size == WHOLE_AXIS or 0 < size <= MAX_BLOCK)
+    return is_integer(size) and (size == WHOLE_AXIS or 0 < size <= MAX_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -143,6 +156,12 @@ class Format:
     @property
     def scale_dtype(self) -> torch.dtype:
         return SCALE_DTYPES[self.scale]
+
+    @property
+    def code_range(self) -> tuple[int, int]:
+        """The least and greatest unpacked code: an integer's value, or else a bit pattern."""
+        least = -(2 ** (self.bits - 1)) if ELEMENTS[self.element].kind == "integer" else 0
+        return least, least + 2**self.bits - 1
 
     def row_bytes(self, cols: int) -> int:
         """The bytes in a packed row of ``cols`` elements."""

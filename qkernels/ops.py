@@ -1,21 +1,22 @@
-"""The ``torch.ops.qkernels`` operators as Python sees them: handles to call, and their fake kernels.
+"""The ``torch.ops.qkernels`` operators as Python sees them: handles to call, and their registration.
 
-csrc/ops defines the schemas and checks the arguments. Gradients are in :mod:`qkernels.gradients`.
+csrc/ops defines the schemas and checks the arguments. A quantized operand is a list of its parts, beside its
+format's key. See also :mod:`qkernels.fakes`, :mod:`qkernels.gradients` and :mod:`qkernels.released`.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.utils import _pytree as pytree
 
+from qkernels import fakes
 from qkernels.extension import native
-from qkernels.formats import FLOAT_DTYPES, Format
 
 Operator = Callable[..., Any]
 
@@ -32,10 +33,18 @@ def _outdated(name: str, *args: Any) -> None:
     )
 
 
+def _tensors(*args: Any) -> Iterator[Tensor]:
+    for arg in args:
+        if isinstance(arg, (list, tuple)):
+            yield from _tensors(*arg)
+        elif isinstance(arg, Tensor):
+            yield arg
+
+
 def _on_one_device(name: str, fake: Operator) -> Operator:
     def checked_fake(*args: Any, **kwargs: Any) -> Any:
         # One meta tensor sends the whole call here, and it must not return uninitialised real memory.
-        devices = {str(arg.device) for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)}
+        devices = {str(tensor.device) for tensor in _tensors(*args, *kwargs.values())}
         if len(devices) > 1:
             raise ValueError(
                 f"{name}: tensors are on {' and '.join(sorted(devices))}; they must share a device"
@@ -43,6 +52,19 @@ def _on_one_device(name: str, fake: Operator) -> Operator:
         return fake(*args, **kwargs)
 
     return checked_fake
+
+
+def _loop(op: Operator, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
+    """torch.vmap as a loop, which torch itself provides only for operators without lists."""
+
+    def entry(arg: Any, dim: Any, index: int) -> Any:
+        if isinstance(arg, list):
+            return [entry(item, item_dim, index) for item, item_dim in zip(arg, dim, strict=True)]
+        return arg if dim is None else arg.select(dim, index)
+
+    results = [op(*entry(list(args), in_dims, index)) for index in range(info.batch_size)]
+    stacked = pytree.tree_map(lambda *same: torch.stack(same), *results)
+    return stacked, pytree.tree_map(lambda _: 0, stacked)
 
 
 def operator(name: str, fake: Operator | None, *, differentiable: bool = False) -> Operator:
@@ -64,7 +86,16 @@ def operator(name: str, fake: Operator | None, *, differentiable: bool = False) 
             library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     setattr(native.module, base, packet)
     op: Operator = getattr(packet, overload or "default")
+    if "Tensor[]" in str(op._schema):  # type: ignore[attr-defined]
+        torch.library.register_vmap(f"qkernels::{name}", functools.partial(_loop, op), lib=library)
     return op
+
+
+def python_operator(schema: str, kernel: Operator, fake: Operator) -> Operator:
+    """A differentiable operator whose kernel is in Python, for work that torch.compile must not trace."""
+    name = library.define(schema)
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    return operator(name, fake, differentiable=True)
 
 
 def call(op: Operator, *args: Any) -> Any:
@@ -75,7 +106,7 @@ def call(op: Operator, *args: Any) -> Any:
     except MemoryError as error:
         raise torch.OutOfMemoryError(str(error)) from None
     except NotImplementedError as error:
-        for tensor in (arg for arg in args if isinstance(arg, Tensor)):
+        for tensor in _tensors(*args):
             if tensor.is_nested or tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
                 found = f"{'nested' if tensor.is_nested else tensor.layout} on {tensor.device}"
                 raise TypeError(f"{op}: a tensor is {found}; it must be dense, on cpu or cuda") from error
@@ -87,60 +118,26 @@ def unless_fp32(dtype: torch.dtype) -> torch.dtype | None:
     return None if dtype is torch.float32 else dtype
 
 
-def _fake_quantize(x: Tensor, key: str, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    format = Format.from_key(key)
-    cols = x.shape[-1] if x.dim() else 1
-    shape = x.shape if format.bits == 8 else (*x.shape[:-1], format.row_bytes(cols))
-    return (
-        x.new_empty(shape, dtype=format.data_dtype),
-        x.new_empty(format.scale_shape(math.prod(x.shape[:-1]), cols), dtype=format.scale_dtype),
-        x.new_empty(() if format.scale == "e4m3" else (0,), dtype=torch.float32),
-    )
-
-
-def _fake_dequantize(
-    data: Tensor,
-    scale: Tensor,
-    global_scale: Tensor | None,
-    format: str,
-    cols: int,
-    dtype: torch.dtype | None,
-) -> Tensor:
-    return data.new_empty((*data.shape[:-1], cols) if data.dim() else (), dtype=dtype or torch.float32)
-
-
 def fake_like(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _fake_linear(x: Tensor, w: Tensor, out_dtype: torch.dtype | None, *rest: Any) -> Tensor:
-    # nn.Linear relies on the operator for these checks, on the meta device too.
-    format = Format.from_key(rest[2])
-    if x.dtype not in FLOAT_DTYPES:
-        raise ValueError(f"linear: x is {x.dtype}; it must be torch.float32, torch.float16 or torch.bfloat16")
-    if x.dim() == 0 or (format.bits == 8 and x.shape[-1] != w.shape[-1]):
-        raise ValueError(
-            f"linear: x has shape {tuple(x.shape)} and w {tuple(w.shape)}; use [..., K] and [N, K]"
-        )
-    return x.new_empty((*x.shape[:-1], w.shape[0]), dtype=out_dtype)
+def _with_and_without_gradient(name: str, fake: Operator) -> tuple[Operator, Operator]:
+    """A gradient written in Python costs microseconds even when unneeded, so a second overload has none."""
+    return operator(name, fake, differentiable=True), operator(
+        f"{name}{'_' if '.' in name else '.'}no_grad", fake
+    )
 
 
-def _fake_quantized_mm(x: Tensor, w: Tensor, out_dtype: torch.dtype | None, *rest: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], w.shape[0]), dtype=out_dtype or torch.float32)
-
-
-quantize = operator("quantize", _fake_quantize)
-rms_norm_quantize = operator("rms_norm_quantize", _fake_quantize)
-layer_norm_quantize = operator("layer_norm_quantize", _fake_quantize)
-glu_quantize = operator("glu_quantize", _fake_quantize)
-dequantize = operator("dequantize", _fake_dequantize)
-fake_quantize_into = operator("fake_quantize_into", lambda *args: None)
-
-# A gradient written in Python costs 10 µs a call even when it is not needed, so each differentiable operator
-# has a `no_grad` overload that runs the same kernel without one.
-fake_quantize = operator("fake_quantize", fake_like, differentiable=True)
-fake_quantize_no_grad = operator("fake_quantize.no_grad", fake_like)
-linear = operator("linear", _fake_linear, differentiable=True)
-linear_no_grad = operator("linear.no_grad", _fake_linear)
-quantized_mm = operator("quantized_mm", _fake_quantized_mm, differentiable=True)
-quantized_mm_no_grad = operator("quantized_mm.no_grad", _fake_quantized_mm)
+quantize = operator("quantize.v2", fakes.quantize)
+dequantize = operator("dequantize.v2", fakes.dequantize)
+embedding = operator("embedding", fakes.embedding)
+fake_quantize_into = operator("fake_quantize_into.v2", fakes.fake_quantize_into)
+rms_norm_quantize = operator("rms_norm_quantize.v2", fakes.norm_quantize)
+layer_norm_quantize = operator("layer_norm_quantize.v2", fakes.norm_quantize)
+glu_quantize = operator("glu_quantize.v2", fakes.glu_quantize)
+fake_quantize, fake_quantize_no_grad = _with_and_without_gradient("fake_quantize.v2", fakes.fake_quantize)
+hadamard, hadamard_no_grad = _with_and_without_gradient("hadamard", fakes.hadamard)
+linear, linear_no_grad = _with_and_without_gradient("linear.v2", fakes.linear)
+quantized_mm, quantized_mm_no_grad = _with_and_without_gradient("quantized_mm.v2", fakes.quantized_mm)
+grouped_linear, grouped_linear_no_grad = _with_and_without_gradient("grouped_linear", fakes.grouped_linear)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 from qkernels.formats import ELEMENTS, WHOLE_AXIS, Format
@@ -48,6 +50,64 @@ def shares_no_scale(format: Format, shape: Sequence[int]) -> bool:
     block_rows = format.block[0]
     has_own_blocks = block_rows != WHOLE_AXIS and shape[1] % block_rows == 0
     return (has_own_blocks and "global_scale" not in format.parts) or shape[0] == 1
+
+
+def check_dtype(name: str, tensor: object, dtype: torch.dtype, format: Format) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype != dtype:
+        found = tensor.dtype if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
+        raise TypeError(f"{name} is {found}; {format} stores it as {dtype}")
+
+
+def typed_parts(given: dict[str, Any], format: Format) -> dict[str, Tensor]:
+    """The parts that the format has, which must be all of those given, in their dtypes and on one device."""
+    layouts = part_layouts(format, ())
+    for name, part in given.items():
+        if name not in ("data", "scale") and (part is None) == (name in layouts):
+            raise ValueError(f"QTensor: {format} {'needs a' if part is None else 'has no'} {name}")
+        if name in layouts:
+            check_dtype(f"QTensor: {name}", part, layouts[name][1], format)
+            if part.device != given["data"].device:
+                raise ValueError(f"QTensor: data is on {given['data'].device} but {name} is on {part.device}")
+    return {name: given[name] for name in layouts}
+
+
+def has_batch_shapes(given: dict[str, Any], format: Format, shape: Sequence[int]) -> bool:
+    scale, global_scale = given["scale"], given["global_scale"]
+    return (
+        len(shape) == 3
+        and isinstance(scale, Tensor)
+        and tuple(scale.shape) == part_layouts(format, shape, True)["scale"][0]
+        and (not isinstance(global_scale, Tensor) or global_scale.numel() == shape[0])
+    )
+
+
+def shaped_parts(parts: dict[str, Tensor], format: Format, shape: tuple[int, ...], batched: bool) -> Parts:
+    """The parts in the shapes that the operators take, where reshaping them cannot change their meaning."""
+    cols, shaped = matrix_shape(shape)[1], []
+    for name, (needed, _) in part_layouts(format, shape, batched).items():
+        part = parts[name]
+        if tuple(part.shape) != needed or cols < 0:
+            fits = name != "data" and part.numel() == math.prod(needed)
+            if name in BLOCK_PARTS and part.dim() > 1:  # [1, K] would read as a scale for each column.
+                fits = fits and (part.shape[-1] == needed[-1] or (needed[-1] == 1 and part.shape[-1] != cols))
+                fits = fits and (not batched or part.shape[0] in (needed[0], needed[0] * needed[1]))
+            if not fits:
+                raise ValueError(
+                    f"QTensor: {name} has shape {tuple(part.shape)}, "
+                    f"but {format} of shape {shape} needs {needed or 'one value'}"
+                )
+            if needed:  # One value may keep any shape.
+                part = part.reshape(needed)
+        shaped.append(part)
+    return tuple(shaped)
+
+
+def holds(condition: Tensor, message: str) -> bool:
+    """The value of a check on tensors' contents. A traced graph has none yet, so it asserts when it runs."""
+    if is_compiling() or condition.is_meta:
+        torch._assert_async(condition, message)
+        return True
+    return bool(condition)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
-from qkernels import ops
-from qkernels.formats import ELEMENTS, FLOAT_DTYPES, Format, as_format
+from qkernels import indexing, ops
+from qkernels.formats import FLOAT_DTYPES, Format, as_format
+from qkernels.layer_input import LOST, LayerInput
 from qkernels.parts import (
-    BLOCK_PARTS,
     Parts,
     as_bytes,
     as_dtype,
+    check_dtype,
     code_dtype,
+    has_batch_shapes,
+    holds,
     is_batched,
     matrix_shape,
     pack,
-    part_layouts,
+    shaped_parts,
     shares_no_scale,
+    typed_parts,
     unpack,
 )
+from qkernels.tensor_like import TensorLike, call_method, dispatch
 
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:
@@ -57,8 +60,11 @@ def _part(name: str) -> Any:
     return property(get, set)
 
 
-class QTensor:
+class QTensor(TensorLike):
     """A quantized tensor: ``x ≈ (code − zero point) × scale``. It is a pytree value, not a tensor subclass.
+
+    ``F.linear``, ``F.embedding`` and ``x @ q.T`` run the kernels on it. Any other torch function gets its
+    values, with a warning, and none may write to it.
 
     Args:
         data: ``int8``, ``float8_e4m3fn`` or ``float8_e5m2`` for 8-bit elements, else packed ``uint8``, with
@@ -78,12 +84,13 @@ class QTensor:
 
     # `_tail` is the shape's last dimension, as shape[-1:], where packing hides it, and otherwise None. Taking
     # the rest from `data` lets a compiled function serve any batch size.
-    __slots__ = ("_tail", "dtype", "format", "parts")
+    __slots__ = ("_input", "_tail", "dtype", "format", "parts")
 
     parts: Parts
     format: Format
     dtype: torch.dtype
     _tail: tuple[int, ...] | None
+    _input: LayerInput | None
 
     data: Tensor = _part("data")
     scale: Tensor = _part("scale")
@@ -107,7 +114,7 @@ class QTensor:
         if format.scale == "e8m0" and isinstance(scale, Tensor) and scale.dtype == torch.float8_e8m0fnu:
             scale = scale.view(torch.uint8)
         given = {"data": data, "scale": scale, "global_scale": global_scale, "zero_point": zero_point}
-        parts = _typed_parts(given, format)
+        parts = typed_parts(given, format)
         packed = format.bits < 8
         if shape is None:
             shape = data.shape
@@ -117,11 +124,12 @@ class QTensor:
         sizes: list[Any] = [n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in shape]
         shape = tuple(sizes)
         if batched is None:
-            batched = _has_batch_shapes(given, format, shape) and not shares_no_scale(format, shape)
+            batched = has_batch_shapes(given, format, shape) and not shares_no_scale(format, shape)
         elif batched and len(shape) != 3:
             raise ValueError(f"QTensor: the shape is {shape}, but a batched tensor is [E, N, K]")
-        self.parts = _shaped_parts(parts, format, shape, batched)
+        self.parts = shaped_parts(parts, format, shape, batched)
         self.format, self.dtype, self._tail = format, dtype, shape[-1:] if packed else None
+        self._input = None
 
     @staticmethod
     def from_codes(
@@ -138,16 +146,15 @@ class QTensor:
         ``[E, N, K]`` codes with an ``[E, row blocks, column blocks]`` scale make a batched tensor.
         """
         format = as_format(format)
-        _check_dtype("from_codes: codes", codes, code_dtype(format), format)
+        check_dtype("from_codes: codes", codes, code_dtype(format), format)
         if format.bits < 8 and codes.numel() > 0:
-            lowest = -(2 ** (format.bits - 1)) if ELEMENTS[format.element].kind == "integer" else 0
-            highest = lowest + 2**format.bits - 1
+            lowest, highest = format.code_range
             least, most = codes.min(), codes.max()
             allowed = f"those of {format.element} are from {lowest} to {highest}"
             if not holds((least >= lowest) & (most <= highest), f"from_codes: bad codes; {allowed}"):
                 raise ValueError(f"from_codes: the codes are from {int(least)} to {int(most)}; {allowed}")
         rest: dict[str, Any] = {"scale": scale, "global_scale": global_scale, "zero_point": zero_point}
-        batched = _has_batch_shapes(rest, format, codes.shape)
+        batched = has_batch_shapes(rest, format, codes.shape)
         data = pack(codes, format)
         return QTensor(data, format=format, shape=codes.shape, dtype=dtype, batched=batched, **rest)
 
@@ -184,112 +191,146 @@ class QTensor:
         check_float_dtype("dequantize: dtype", dtype)
         shape = self.shape
         cols = shape[-1] if len(shape) else 1
-        values = ops.call(
-            ops.dequantize,
-            self.data,
-            self.scale,
-            self.global_scale,
-            self.format.key,
-            cols,
-            ops.unless_fp32(dtype),
-        )
+        values = ops.call(ops.dequantize, self.parts, self.format.key, cols, ops.unless_fp32(dtype))
         return values if len(shape) else values.reshape(())
 
     def to(self, device: torch.device | str | int) -> QTensor:
         """This tensor on another device."""
         if isinstance(device, (torch.dtype, Tensor)):
             raise TypeError(f"QTensor.to takes a device, not {device}; dequantize(dtype) gives floats")
-        return wrap(tuple(part.to(device) for part in self.parts), self.format, self.dtype, self._tail)
+        return self._map(lambda tensor: tensor.to(device))
+
+    def cpu(self) -> QTensor:
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | str | int | None = None) -> QTensor:
+        return self._map(lambda tensor: tensor.cuda(device))
+
+    def pin_memory(self) -> QTensor:
+        return self._map(lambda tensor: tensor.pin_memory())
+
+    def detach(self) -> QTensor:
+        return self
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> QTensor:
+        cast = None if self._input is None else self._input.map(function)
+        return wrap(tuple(function(part) for part in self.parts), self.format, self.dtype, self._tail, cast)
+
+    def _with_parts(self, parts: Parts, shape: tuple[int, ...]) -> QTensor:
+        """The result of selecting from this tensor, or of joining others to it."""
+        # The columns of a single row would no longer line up with a layer's smoothing or rotation.
+        cast = LOST if self._input is not None and self.ndim == 1 else self._input
+        return wrap(parts, self.format, self.dtype, None if self._tail is None else shape[-1:], cast)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Selects along the first dimension, without rounding again. Any other index gets the values."""
+        first = indexing.first_dimension_index(index, self.ndim)
+        if first is None:
+            return call_method("__getitem__", self, index)
+        return self._with_parts(*indexing.select(self.parts, self.format, self.shape, first))
+
+    def __iter__(self) -> Iterable[QTensor]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def T(self) -> Any:
+        """The transpose of a matrix, for ``x @ q.T``."""
+        return Transposed(self) if self.ndim == 2 else dispatch("T", getattr, (self, "T"), {})
+
+    @property
+    def mT(self) -> Any:
+        return Transposed(self) if self.ndim == 2 else dispatch("mT", getattr, (self, "mT"), {})
+
+    def t(self) -> Any:
+        return Transposed(self) if self.ndim == 2 else call_method("t", self)
+
+    def _layer_input(self) -> LayerInput | None:
+        if self._input is not None:
+            self._input.check_known()
+        return self._input
+
+    def _as_layer_sees(self, rows: Callable[[torch.dtype], Tensor]) -> Tensor:
+        """Some dequantized rows, with a layer's rotation and smoothing undone."""
+        cast = self._layer_input()
+        return rows(self.dtype) if cast is None else cast.undo(rows(torch.float32)).to(self.dtype)
+
+    def _values(self) -> Tensor:
+        return self._as_layer_sees(self.dequantize)
 
     def __getstate__(self) -> dict[str, Any]:
         # The constructor's arguments, which outlast private names. Plain pickle cannot load a float8 tensor.
         state: dict[str, Any] = {name: as_bytes(part) for name, part in self.named_parts().items()}
         if self.batched:
             state["batched"] = True
+        if self._input is not None:
+            state["layer_input"] = tuple(self._input)
         return {**state, "format": self.format, "shape": tuple(self.shape), "dtype": self.dtype}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state, format = dict(state), as_format(state["format"])
         for name, dtype in (("data", format.data_dtype), ("scale", format.scale_dtype)):
             state[name] = as_dtype(state[name], dtype)
+        cast = state.pop("layer_input", None)
         QTensor.__init__(self, **state)
+        self._input = None if cast is None else LayerInput(*cast)
 
     def __repr__(self) -> str:
         shape = f"{tuple(self.shape)}, batched=True" if self.batched else tuple(self.shape)
         return f"QTensor({self.format}, shape={shape}, dtype={self.dtype}, device={self.device})"
 
 
-def wrap(parts: Parts, format: Format, dtype: torch.dtype, tail: tuple[int, ...] | None) -> QTensor:
+class Transposed(TensorLike):
+    """``q.T``, which waits to see whether it is multiplied."""
+
+    __slots__ = ("T", "dtype")
+
+    def __init__(self, q: QTensor) -> None:
+        self.T, self.dtype = q, q.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.T.shape[::-1])
+
+    @property
+    def device(self) -> torch.device:
+        return self.T.device
+
+    def t(self) -> QTensor:
+        return self.T
+
+    def _values(self) -> Tensor:
+        return self.T._values().T
+
+    def __repr__(self) -> str:
+        return f"{self.T!r}.T"
+
+
+def wrap(
+    parts: Parts,
+    format: Format,
+    dtype: torch.dtype,
+    tail: tuple[int, ...] | None,
+    input: LayerInput | None = None,
+) -> QTensor:
     """A QTensor of parts known to agree. The constructor's checks cost more than a small kernel does."""
     q = object.__new__(QTensor)
     q.parts = parts
     q.format = format
     q.dtype = dtype
     q._tail = tail
+    q._input = input
     return q
 
 
-def holds(condition: Tensor, message: str) -> bool:
-    """The value of a check on tensors' contents. A traced graph has none yet, so it asserts when it runs."""
-    if is_compiling() or condition.is_meta:
-        torch._assert_async(condition, message)
-        return True
-    return bool(condition)
-
-
-def _check_dtype(name: str, tensor: object, dtype: torch.dtype, format: Format) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dtype != dtype:
-        found = tensor.dtype if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
-        raise TypeError(f"{name} is {found}; {format} stores it as {dtype}")
-
-
-def _typed_parts(given: dict[str, Any], format: Format) -> dict[str, Tensor]:
-    """The parts that the format has, which must be all of those given, in their dtypes and on one device."""
-    layouts = part_layouts(format, ())
-    for name, part in given.items():
-        if name not in ("data", "scale") and (part is None) == (name in layouts):
-            raise ValueError(f"QTensor: {format} {'needs a' if part is None else 'has no'} {name}")
-        if name in layouts:
-            _check_dtype(f"QTensor: {name}", part, layouts[name][1], format)
-            if part.device != given["data"].device:
-                raise ValueError(f"QTensor: data is on {given['data'].device} but {name} is on {part.device}")
-    return {name: given[name] for name in layouts}
-
-
-def _has_batch_shapes(given: dict[str, Any], format: Format, shape: Sequence[int]) -> bool:
-    scale, global_scale = given["scale"], given["global_scale"]
-    return (
-        len(shape) == 3
-        and isinstance(scale, Tensor)
-        and tuple(scale.shape) == part_layouts(format, shape, True)["scale"][0]
-        and (not isinstance(global_scale, Tensor) or global_scale.numel() == shape[0])
-    )
-
-
-def _shaped_parts(parts: dict[str, Tensor], format: Format, shape: tuple[int, ...], batched: bool) -> Parts:
-    """The parts in the shapes that the operators take, where reshaping them cannot change their meaning."""
-    cols, shaped = matrix_shape(shape)[1], []
-    for name, (needed, _) in part_layouts(format, shape, batched).items():
-        part = parts[name]
-        if tuple(part.shape) != needed or cols < 0:
-            fits = name != "data" and part.numel() == math.prod(needed)
-            if name in BLOCK_PARTS and part.dim() > 1:  # [1, K] would read as a scale for each column.
-                fits = fits and (part.shape[-1] == needed[-1] or (needed[-1] == 1 and part.shape[-1] != cols))
-            if not fits:
-                raise ValueError(
-                    f"QTensor: {name} has shape {tuple(part.shape)}, "
-                    f"but {format} of shape {shape} needs {needed or 'one value'}"
-                )
-            if needed:  # One value may keep any shape.
-                part = part.reshape(needed)
-        shaped.append(part)
-    return tuple(shaped)
+class _LayerContext(list[Any]):
+    """The pytree context of a layer's weight. It equals a plain list, as stored programs expect."""
 
 
 # The pytree context is plain lists, strings and numbers because torch.export stores it as JSON.
 def _flatten(q: QTensor) -> tuple[list[Any], list[Any]]:
     tail = None if q._tail is None else list(q._tail)
-    return list(q.parts), [q.format.key, FLOAT_DTYPES.index(q.dtype), tail]
+    context = [q.format.key, FLOAT_DTYPES.index(q.dtype), tail]
+    return list(q.parts), context if q._input is None else _LayerContext(context)
 
 
 def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], list[Any]]:
@@ -298,9 +339,9 @@ def _flatten_with_keys(q: QTensor) -> tuple[list[tuple[Any, Any]], list[Any]]:
 
 def _unflatten(parts: Iterable[Any], context: list[Any]) -> QTensor:
     key, dtype, tail = context
-    return wrap(
-        tuple(parts), Format.from_key(key), FLOAT_DTYPES[dtype], None if tail is None else tuple(tail)
-    )
+    tail = None if tail is None else tuple(tail)
+    cast = LOST if isinstance(context, _LayerContext) else None
+    return wrap(tuple(parts), Format.from_key(key), FLOAT_DTYPES[dtype], tail, cast)
 
 
 pytree.register_pytree_node(

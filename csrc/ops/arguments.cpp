@@ -4,8 +4,6 @@
 #include <charconv>
 #include <string_view>
 
-#include "formats/scale.h"
-
 namespace qk::ops {
 namespace {
 
@@ -24,38 +22,45 @@ int64_t parse_block(std::string_view text) {
   return whole && size >= kWholeAxis ? std::min(size, kMaxElements) : 0;
 }
 
-ScalarType data_dtype(const Element& element) {
-  if (element == kInt8) return ScalarType::Char;
-  if (element == kE4m3) return ScalarType::Float8_e4m3fn;
-  return element == kE5m2 ? ScalarType::Float8_e5m2 : ScalarType::Byte;
-}
-
-ScalarType scale_dtype(const ScaleType& kind) {
-  if (kind.is_fp32()) return ScalarType::Float;
-  return kind.is_power_of_two() ? ScalarType::Byte : ScalarType::Float8_e4m3fn;
-}
-
-// float8 may also come as its bytes, for tools such as torch.library.opcheck that cannot handle it.
-void expect_stored(const Call& call, const char* name, const Tensor& tensor, ScalarType dtype) {
-  const bool is_float8 = dtype == ScalarType::Float8_e4m3fn || dtype == ScalarType::Float8_e5m2;
-  if (!is_float8 || tensor.scalar_type() != ScalarType::Byte) call.expect_dtype(name, tensor, dtype);
-}
-
-GivenScale read_given_scale(Call& call, const Tensor& scale, const Layout& layout) {
-  call.expect_dtype("scale", scale, layout.scale.is_power_of_two() ? ScalarType::Byte : ScalarType::Float);
-  if (scale.numel() == 1) return {call.read("scale", scale), false};
-  if (layout.scale.is_two_level()) {
-    call.fail("scale has shape ", describe(scale.sizes()),
-              "; above e4m3 block scales it is the tensor's one scale");
-  }
+// Whether a given scale or zero point has an entry for each block. If not, it has just one.
+bool is_per_block(const Call& call, const char* name, const Tensor& given, const Layout& layout,
+                  int64_t count, bool batched) {
+  if (given.numel() == 1) return false;
   // Any shape will do where flattening it cannot mix up rows and columns, as it would with [1, K].
-  const int64_t width = scale.dim() < 2 ? layout.col_blocks : scale.size(scale.dim() - 1);
+  const int64_t width = given.dim() < 2 ? layout.col_blocks : given.size(given.dim() - 1);
   const bool unambiguous = width == layout.col_blocks || (layout.col_blocks == 1 && width != layout.cols);
-  if (scale.numel() != layout.row_blocks * layout.col_blocks || !unambiguous) {
-    call.fail("scale has shape ", describe(scale.sizes()), "; it needs one entry, or one for each block: ",
-              describe({layout.row_blocks, layout.col_blocks}));
+  const bool matrices_first = !batched || given.dim() < 2 || given.size(0) == count;
+  if (given.numel() != count * layout.blocks() || !unambiguous || !matrices_first) {
+    const Shape blocks{count, layout.row_blocks, layout.col_blocks};
+    call.fail(name, " has shape ", describe(given.sizes()), "; it needs one entry, or one for each block: ",
+              describe(Sizes(blocks).slice(batched ? 0 : 1)));
   }
-  return {call.read("scale", scale), true};
+  return true;
+}
+
+GivenScale read_given(Call& call, const OptionalTensor& scale, const OptionalTensor& zero_point,
+                      const Layout& layout, int64_t count, bool batched) {
+  if (zero_point && !layout.has_zero_point) call.fail("a zero_point is given, but the format has none");
+  if (layout.has_zero_point && !(scale && zero_point)) {
+    call.fail("a ", scale ? "scale" : "zero_point", " is given without a ", scale ? "zero_point" : "scale",
+              "; this format needs both or neither");
+  }
+  call.expect_dtype("scale", *scale, layout.scale.is_power_of_two() ? ScalarType::Byte : ScalarType::Float);
+  GivenScale given;
+  if (!layout.scale.is_two_level()) {
+    given.per_block = is_per_block(call, "scale", *scale, layout, count, batched);
+  } else if (scale->numel() != 1 && scale->numel() != count) {
+    call.fail("scale has shape ", describe(scale->sizes()),
+              "; above e4m3 block scales it is the tensor's one scale",
+              batched ? ", or one for each matrix" : "");
+  }
+  given.data = call.read("scale", *scale);
+  if (zero_point) {
+    call.expect_dtype("zero_point", *zero_point, ScalarType::Char);
+    given.zero_point_per_block = is_per_block(call, "zero_point", *zero_point, layout, count, batched);
+    given.zero_point = static_cast<const int8_t*>(call.read("zero_point", *zero_point));
+  }
+  return given;
 }
 
 }  // namespace
@@ -74,16 +79,21 @@ Format parse_format(const Call& call, const std::string& key) {
   const std::string_view scale_name = next();
   const auto* scale = std::find_if(std::begin(kScales), std::end(kScales),
                                    [&](const auto& s) { return scale_name == s.name; });
+  const bool has_zero_point = rest.size() > 3 && rest.substr(rest.size() - 3) == ":zp";
+  if (has_zero_point) rest.remove_suffix(3);
   const int rule = position(rest, {"floor", "rceil", "even", "ceil"});
   if (row == std::end(kElements) || block_rows == 0 || block_cols == 0 || scale == std::end(kScales) ||
       rule < 0) {
     call.fail("'", key, "' is not a format key such as 'e2m1:1:32:e8m0:floor'; Format.key gives one");
   }
-  const Format format{row->element, block_rows, block_cols, scale->type, ScaleRule{rule}};
+  const Format format{row->element, block_rows, block_cols, scale->type, ScaleRule{rule}, has_zero_point};
   if (format.scale.is_power_of_two() && format.element.kind != ElementKind::floating &&
       (!(format.element == kInt8) || format.rule == ScaleRule::even)) {
     call.fail("the scale in '", key, "' has no meaning for ", name);
   }
+  if (has_zero_point &&
+      (format.element.kind != ElementKind::integer || format.scale.kind != ScaleKind::ratio))
+    call.fail("the zero point in '", key, "' needs an integer element and an fp32, fp16 or bf16 scale");
   return format;
 }
 
@@ -94,54 +104,28 @@ Activation parse_activation(const Call& call, const OptionalText& name) {
   return Activation{found + 1};
 }
 
-Quantized read_quantized(Call& call, const char* name, const Tensor& data, const Tensor& scale,
-                         const OptionalTensor& global_scale, const Format& format, int64_t cols) {
-  expect_stored(call, name, data, data_dtype(format.element));
-  const Matrix stored = call.matrix(name, data.sizes());
-  call.matrix(name, {stored.rows, cols});
-  const Layout layout = layout_of(format, stored.rows, cols);
-  if (stored.cols != layout.row_bytes) {
-    call.fail(name, " has rows of ", stored.cols, " bytes, but ", cols, " columns take ", layout.row_bytes);
-  }
-  const std::string scale_name = name + std::string(".scale");
-  expect_stored(call, scale_name.c_str(), scale, scale_dtype(format.scale));
-  call.expect_shape(scale_name.c_str(), scale, {layout.row_blocks, layout.col_blocks});
-  Quantized q{{static_cast<const uint8_t*>(call.read(name, data)), call.read(scale_name.c_str(), scale)},
-              layout};
-  if (format.scale.is_two_level()) {
-    const std::string global_name = name + std::string(".global_scale");
-    if (!global_scale || global_scale->numel() != 1)
-      call.fail(global_name, " must be one value, since the scales are e4m3");
-    call.expect_dtype(global_name.c_str(), *global_scale, ScalarType::Float);
-    q.global_scale = static_cast<const float*>(call.read(global_name.c_str(), *global_scale));
-  }
-  return q;
+int32_t parse_rotation(const Call& call, const char* name, int64_t size, int64_t cols) {
+  if (size < 1 || size > kLargestRotation || (size & (size - 1)) != 0)
+    call.fail(name, " is ", size, "; it must be a power of two from 1 to ", kLargestRotation);
+  if (cols % size != 0) call.fail(name, " is ", size, "; it must divide the ", cols, " columns");
+  return static_cast<int32_t>(size);
 }
 
 Cast read_cast(Call& call, const Tensor& x, const Format& format, const OptionalTensor& scale,
-               const OptionalTensor& smooth) {
-  const Matrix matrix = call.matrix("x", x.sizes());
+               const OptionalTensor& zero_point, bool batched) {
+  const Batch batch = call.batch("x", x.sizes(), batched);
   Cast cast;
-  cast.layout = layout_of(format, matrix.rows, matrix.cols);
-  if (scale) cast.given = read_given_scale(call, *scale, cast.layout);
-  if (smooth) call.expect_dtype("smooth", *smooth, ScalarType::Float);
-  cast.smooth = static_cast<const float*>(call.read_vector("smooth", smooth, matrix.cols).data);
+  cast.layout = layout_of(format, batch.rows, batch.cols);
+  if (scale || zero_point)
+    cast.given = read_given(call, scale, zero_point, cast.layout, batch.count, batched);
   cast.x = call.read_floats("x", x);
   return cast;
 }
 
-QuantizedTensors allocate_quantized(const Call& call, const Tensor& x, Cast& cast) {
-  const Layout& layout = cast.layout;
-  Shape shape = shape_of(x);
-  if (layout.element.bits < 8) (shape.empty() ? shape.emplace_back() : shape.back()) = layout.row_bytes;
-  const bool has_global = layout.scale.is_two_level();
-  Tensor data = call.empty(shape, data_dtype(layout.element));
-  Tensor scale = call.empty({layout.row_blocks, layout.col_blocks}, scale_dtype(layout.scale));
-  Tensor global_scale = call.empty(has_global ? Shape{} : Shape{0}, ScalarType::Float);
-  cast.out.data = static_cast<uint8_t*>(data.mutable_data_ptr());
-  cast.out.scale = scale.mutable_data_ptr();
-  cast.out.global_scale = has_global ? static_cast<float*>(global_scale.mutable_data_ptr()) : nullptr;
-  return {std::move(data), std::move(scale), std::move(global_scale)};
+void read_transforms(Call& call, const OptionalTensor& smooth, std::optional<int64_t> rotate, Cast& cast) {
+  if (smooth) call.expect_dtype("smooth", *smooth, ScalarType::Float);
+  cast.smooth = static_cast<const float*>(call.read_vector("smooth", smooth, cast.layout.cols).data);
+  if (rotate) cast.rotate = parse_rotation(call, "rotate", *rotate, cast.layout.cols);
 }
 
 Call::Region input_region(const Cast& cast) {
@@ -149,8 +133,12 @@ Call::Region input_region(const Cast& cast) {
 }
 
 Call::Region scale_region(const Cast& cast) {
-  const int64_t count = cast.given.per_block ? cast.layout.row_blocks * cast.layout.col_blocks : 1;
+  const int64_t count = cast.given.per_block ? cast.layout.blocks() : 1;
   return {cast.given.data, cast.layout.scale.is_power_of_two() ? count : 4 * count};
+}
+
+Call::Region zero_point_region(const Cast& cast) {
+  return {cast.given.zero_point, cast.given.zero_point_per_block ? cast.layout.blocks() : 1};
 }
 
 }  // namespace qk::ops

@@ -1,7 +1,5 @@
-// Operator arguments that take several tensors or some parsing: formats, quantized matrices and casts.
+// Operator arguments that take some parsing: formats, activations, rotations and casts.
 #pragma once
-
-#include <tuple>
 
 #include "ops/call.h"
 
@@ -12,22 +10,19 @@ Format parse_format(const Call& call, const std::string& key);
 
 Activation parse_activation(const Call& call, const OptionalText& name);
 
-// A tensor of `cols` columns, with the leading dimensions of `data`. `name` is for messages.
-Quantized read_quantized(Call& call, const char* name, const Tensor& data, const Tensor& scale,
-                         const OptionalTensor& global_scale, const Format& format, int64_t cols);
+// The size of a Hadamard matrix for rows of `cols` values. `name` is for messages.
+int32_t parse_rotation(const Call& call, const char* name, int64_t size, int64_t cols);
 
-// A cast of `x`, still without its outputs.
+// A cast of `x`, or of its first matrix if it is `batched`, still without its outputs.
 Cast read_cast(Call& call, const Tensor& x, const Format& format, const OptionalTensor& scale,
-               const OptionalTensor& smooth = std::nullopt);
+               const OptionalTensor& zero_point, bool batched = false);
 
-// Data, scales and the tensor scale, which is empty for formats that have none.
-using QuantizedTensors = std::tuple<Tensor, Tensor, Tensor>;
+// Adds what is done to x before it is quantized.
+void read_transforms(Call& call, const OptionalTensor& smooth, std::optional<int64_t> rotate, Cast& cast);
 
-// Allocates the result of quantizing `x`, and points `cast` at it.
-QuantizedTensors allocate_quantized(const Call& call, const Tensor& x, Cast& cast);
-
-// The bytes of a cast's input and given scale, which nothing it writes may overlap.
+// The bytes of a cast's input, given scale and given zero point, which nothing it writes may overlap.
 Call::Region input_region(const Cast& cast);
 Call::Region scale_region(const Cast& cast);
+Call::Region zero_point_region(const Cast& cast);
 
 }  // namespace qk::ops

@@ -104,6 +104,15 @@ Matrix Call::matrix(const char* name, Sizes shape) const {
   return {static_cast<int64_t>(rows), cols};
 }
 
+Batch Call::batch(const char* name, Sizes shape, bool batched) const {
+  const Matrix all = matrix(name, shape);
+  if (!batched) return {1, all.rows, all.cols};
+  if (shape.size() != 3) fail(name, " has shape ", describe(shape), "; a batched tensor is [E, N, K]");
+  // An empty batch would hide how large the other sizes are.
+  matrix(name, {std::max<int64_t>(shape[0], 1), std::max<int64_t>(shape[1], 1), shape[2]});
+  return {shape[0], shape[1], shape[2]};
+}
+
 void Call::check_tensor(const char* name, const Tensor& tensor) const {
   if (tensor.is_cuda() != is_cuda_ || (is_cuda_ && tensor.get_device_index() != device_index_)) {
     fail(first_name_, " is on ", device_name(is_cuda_, device_index_), " but ", name, " is on ",
@@ -203,7 +212,7 @@ Tensor Call::empty(Sizes shape, ScalarType dtype) const {
 }
 
 uint8_t* Call::temporary(int64_t bytes) {
-  if (is_cuda_ || bytes > static_cast<int64_t>(sizeof(spare_)) - spare_used_)
+  if (is_cuda_ || !fits_in_spare(bytes))
     return static_cast<uint8_t*>(kept_.emplace_back(empty({bytes}, ScalarType::Byte)).mutable_data_ptr());
   return spare_ + std::exchange(spare_used_, spare_used_ + round_up(bytes, 64));
 }

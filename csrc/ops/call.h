@@ -24,6 +24,7 @@ namespace qk::ops {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using TensorList = std::vector<Tensor>;
 using Shape = std::vector<int64_t>;
 // A shape that is only looked at, and so not allocated.
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
@@ -39,15 +40,21 @@ struct Matrix {
   int64_t rows, cols;
 };
 
+struct Batch {
+  int64_t count, rows, cols;
+};
+
 class Call {
  public:
   // Every other tensor must be on the device of `first`.
   Call(const char* op, const char* first_name, const Tensor& first);
 
-  template <class... Parts>
-  [[noreturn]] void fail(const Parts&... parts) const {
+  const char* name() const { return op_; }
+
+  template <class... Pieces>
+  [[noreturn]] void fail(const Pieces&... pieces) const {
     std::ostringstream message;
-    ((message << op_ << ": ") << ... << parts);
+    ((message << op_ << ": ") << ... << pieces);
     throw std::invalid_argument(message.str());
   }
 
@@ -58,6 +65,8 @@ class Call {
   void expect_shape(const char* name, const Tensor& tensor, Sizes shape) const;
   // The shape seen as [rows, K].
   Matrix matrix(const char* name, Sizes shape) const;
+  // The shape as [E, N, K] if it is `batched`, and otherwise as one matrix.
+  Batch batch(const char* name, Sizes shape, bool batched) const;
 
   // The tensor's elements in row-major order, copied if its strides need that. Valid while the call lives.
   const void* read(const char* name, const Tensor& tensor);
@@ -94,7 +103,10 @@ class Call {
   template <class Problem>
   void launch_on_cpu(const Problem& problem) {
     const cpu::Device device = cpu_device();
-    run(problem, device, temporary(scratch_bytes(problem, device)));
+    const int64_t bytes = scratch_bytes(problem, device);
+    // Not a temporary(): a batch launches once for each matrix, and would keep every scratch.
+    if (fits_in_spare(bytes)) return run(problem, device, spare_ + spare_used_);
+    run(problem, device, empty({bytes}, ScalarType::Byte).mutable_data_ptr());
   }
 
   // The scratch is freed once the work is enqueued: torch's allocator reuses it in the same stream's order.
@@ -109,6 +121,9 @@ class Call {
 #endif
   }
 
+  bool fits_in_spare(int64_t bytes) const {
+    return bytes <= static_cast<int64_t>(sizeof(spare_)) - spare_used_;
+  }
   static cpu::Device cpu_device();
   cuda::Device cuda_device() const;
   void check_tensor(const char* name, const Tensor& tensor) const;
@@ -125,6 +140,12 @@ class Call {
   alignas(64) uint8_t spare_[32768];
   int64_t spare_used_ = 0;
 };
+
+// Defines operators that share their arguments and results.
+template <class Library>
+void define(Library& library, std::initializer_list<const char*> names, const std::string& signature) {
+  for (const char* name : names) library.def((name + signature).c_str());
+}
 
 }  // namespace qk::ops
 

@@ -1,27 +1,41 @@
-// The matrix product: `linear` for a float x, which it may quantize first, and `quantized_mm` for a quantized
-// one.
-#include "formats/scale.h"
+// Matrix products: `linear` for a float x, which it may quantize first, `quantized_mm` for a quantized one,
+// and `grouped_linear` for either with a batch of weights.
 #include "ops/arguments.h"
+#include "ops/operators.h"
 
 namespace qk::ops {
 namespace {
 
-// Fills in all of a product but x.
-Product read_product(Call& call, const Tensor& x, int64_t k, const Tensor& w, const OptionalTensor& bias,
-                     const OptionalText& activation, const Text& w_format, const Tensor& w_scale,
-                     const OptionalTensor& w_global_scale) {
-  if (x.dim() == 0 || w.dim() != 2) {
-    call.fail("x has shape ", describe(x.sizes()), " and w ", describe(w.sizes()),
-              "; use [..., K] and [N, K]");
-  }
+// Fills in all of a product but x, the bias and the output.
+Product product_of(const Call& call, const Tensor& x, const Quantized& w, const OptionalText& activation) {
   Product p{};
-  p.w = read_quantized(call, "w", w, w_scale, w_global_scale, parse_format(call, w_format), k);
+  p.w = w;
   p.m = call.matrix("x", x.sizes()).rows;
-  p.n = p.w.layout.rows;
-  p.k = k;
-  p.bias = call.read_vector("bias", bias, p.n);
+  p.n = w.layout.rows;
+  p.k = w.layout.cols;
   p.activation = parse_activation(call, activation);
   return p;
+}
+
+// Also fills in the bias, for a product with one weight.
+Product read_product(Call& call, const Tensor& x, int64_t k, const TensorList& w, const Text& w_format,
+                     const OptionalTensor& bias, const OptionalText& activation) {
+  const Tensor& data = data_of(call.name(), "w", w);
+  if (x.dim() == 0 || data.dim() != 2) {
+    call.fail("x has shape ", describe(x.sizes()), " and w ", describe(data.sizes()),
+              "; use [..., K] and [N, K], or grouped_linear for a batch of weights");
+  }
+  Product p =
+      product_of(call, x, read_operand(call, "w", w, parse_format(call, w_format), k).first, activation);
+  p.bias = call.read_vector("bias", bias, p.n);
+  return p;
+}
+
+void read_quantized_x(Call& call, const TensorList& x, const Text& format, Product& p) {
+  const auto rows = as_one_matrix(read_operand(call, "x", x, parse_format(call, format), p.k));
+  if (!rows) call.fail("x is batched, with scales that one matrix cannot hold; multiply each x[e] by itself");
+  p.x_is_quantized = true;
+  p.x = *rows;
 }
 
 // Checks what depends on both operands, and allocates the result.
@@ -30,7 +44,9 @@ Tensor allocate_output(Call& call, const Tensor& x, ScalarType dtype, Product& p
     call.fail("K is ", p.k, "; an int32 sum of int8 products needs K below ", kExactInt8Limit);
   }
   if (dtype == ScalarType::Int && !is_exact_int8(p)) {
-    call.fail("out_dtype is torch.int32, which needs int8 x and w with scales per row or tensor");
+    call.fail(
+        "out_dtype is torch.int32, which needs int8 x and w with scales per row or tensor and no zero "
+        "points");
   }
   p.out_dtype = dtype == ScalarType::Int ? DType::int32 : call.float_dtype("out_dtype", dtype);
   Shape shape = shape_of(x);
@@ -41,75 +57,128 @@ Tensor allocate_output(Call& call, const Tensor& x, ScalarType dtype, Product& p
   return out;
 }
 
-Tensor linear(const Tensor& x, const Tensor& w, std::optional<ScalarType> out_dtype,
-              const OptionalTensor& bias, const OptionalText& activation, const Text& w_format,
-              const Tensor& w_scale, const OptionalTensor& w_global_scale, const OptionalText& x_format,
-              const OptionalTensor& x_scale, const OptionalTensor& smooth) {
-  Call call("linear", "x", x);
-  const int64_t k = x.dim() == 0 ? 1 : x.size(x.dim() - 1);
-  Product p = read_product(call, x, k, w, bias, activation, w_format, w_scale, w_global_scale);
-  const ScalarType dtype = out_dtype.value_or(x.scalar_type());
-  if (!x_format) {
-    if (x_scale || smooth) call.fail("x_scale and smooth need an x_format to apply to");
-    p.x_dense = call.read_floats("x", x);
-    Tensor out = allocate_output(call, x, dtype, p);
-    if (out.numel() > 0) call.launch(p);
-    return out;
-  }
-
-  Cast cast = read_cast(call, x, parse_format(call, *x_format), x_scale, smooth);
-  p.x_is_quantized = true;
-  p.x.layout = cast.layout;
-  Tensor out = allocate_output(call, x, dtype, p);
-  if (out.numel() == 0) return out;
-  // One allocation for the three parts of the quantized x, each aligned as if it had its own.
-  const int64_t data_bytes = round_up(p.m * cast.layout.row_bytes, 256);
-  const int64_t scales =
-      round_up(cast.layout.row_blocks * cast.layout.col_blocks * cast.layout.scale.bytes(), 256);
-  p.x.data = cast.out.data = call.temporary(data_bytes + scales + 4);
-  p.x.scale = cast.out.scale = cast.out.data + data_bytes;
-  if (cast.layout.scale.is_two_level()) {
-    p.x.global_scale = cast.out.global_scale = reinterpret_cast<float*>(cast.out.data + data_bytes + scales);
-  }
-  call.launch(cast);
-  call.launch(p);
-  return out;
+// The first matrix of an [E, N, K] weight.
+Quantized read_experts(Call& call, const TensorList& parts, const Format& format, int64_t k) {
+  const Operand w = read_operand(call, "w", parts, format, k);
+  if (w.batched) return w.first;
+  const Batch batch = call.batch("w", parts.front().sizes(), true);
+  if (!shares_no_scale(format, batch.count, batch.rows))
+    call.fail("w has scales that span its matrices; quantize it with batched=True");
+  call.matrix("w", {batch.rows, k});
+  Quantized first = w.first;
+  first.layout = layout_of(format, batch.rows, k);
+  return first;
 }
 
-Tensor quantized_mm(const Tensor& x, const Tensor& w, std::optional<ScalarType> out_dtype,
-                    const OptionalTensor& bias, const OptionalText& activation, const Text& w_format,
-                    const Tensor& w_scale, const OptionalTensor& w_global_scale, const Text& x_format,
-                    const Tensor& x_scale, const OptionalTensor& x_global_scale, int64_t k) {
-  Call call("linear", "x", x);
-  Product p = read_product(call, x, k, w, bias, activation, w_format, w_scale, w_global_scale);
-  p.x_is_quantized = true;
-  p.x = read_quantized(call, "x", x, x_scale, x_global_scale, parse_format(call, x_format), k);
-  Tensor out = allocate_output(call, x, out_dtype.value_or(ScalarType::Float), p);
+// A GPU could not do this without waiting, so there bad offsets give an output of NaN.
+void check_offsets(const Call& call, const GroupedProduct& p) {
+  for (int64_t group = 0, start = 0; group < p.groups; start = p.offsets[group++]) {
+    if (p.offsets[group] < start || p.offsets[group] > p.all.m) {
+      call.fail("offsets[", group, "] is ", p.offsets[group], "; it must be from ", start, " to ", p.all.m,
+                ", since each is the end of an expert's rows in x");
+    }
+  }
+}
+
+// Without an `x_format`, x is a list of one float tensor.
+Tensor grouped_linear(const TensorList& x, const TensorList& w, const Text& w_format,
+                      const OptionalTensor& bias, const OptionalText& activation, OptionalDType out_dtype,
+                      const OptionalText& x_format, int64_t k, const Tensor& offsets) {
+  const Tensor& rows = data_of("grouped_linear", "x", x);
+  const Tensor& experts = data_of("grouped_linear", "w", w);
+  Call call("grouped_linear", "x", rows);
+  if (rows.dim() != 2 || experts.dim() != 3) {
+    call.fail("x has shape ", describe(rows.sizes()), " and w ", describe(experts.sizes()),
+              "; use [M, K] and a batched [E, N, K]");
+  }
+  const Quantized first = read_experts(call, w, parse_format(call, w_format), k);
+  GroupedProduct p{product_of(call, rows, first, activation), experts.size(0), nullptr};
+  if (x_format) {
+    read_quantized_x(call, x, *x_format, p.all);
+  } else {
+    if (x.size() != 1) call.fail("x has ", x.size(), " parts, but no x_format; a float x is one tensor");
+    call.expect_shape("x", rows, {p.all.m, k});
+    p.all.x_dense = call.read_floats("x", rows);
+  }
+  if (bias) {
+    call.expect_shape("bias", *bias, {p.groups, p.all.n});
+    p.all.bias = call.read_floats("bias", *bias);
+  }
+  call.expect_dtype("offsets", offsets, ScalarType::Int);
+  call.expect_shape("offsets", offsets, {p.groups});
+  p.offsets = static_cast<const int32_t*>(call.read("offsets", offsets));
+  if (!offsets.is_cuda()) check_offsets(call, p);
+  const ScalarType dtype = out_dtype.value_or(x_format ? ScalarType::Float : rows.scalar_type());
+  call.float_dtype("out_dtype", dtype);
+  Tensor out = allocate_output(call, rows, dtype, p.all);
   if (out.numel() > 0) call.launch(p);
   return out;
 }
 
 template <class Library>
 void bind(Library& library) {
-  library.impl("linear", TORCH_BOX(&linear));
-  library.impl("linear.no_grad", TORCH_BOX(&linear));
-  library.impl("quantized_mm", TORCH_BOX(&quantized_mm));
-  library.impl("quantized_mm.no_grad", TORCH_BOX(&quantized_mm));
+  library.impl("linear.v2", TORCH_BOX(&linear));
+  library.impl("linear.v2_no_grad", TORCH_BOX(&linear));
+  library.impl("quantized_mm.v2", TORCH_BOX(&quantized_mm));
+  library.impl("quantized_mm.v2_no_grad", TORCH_BOX(&quantized_mm));
+  library.impl("grouped_linear", TORCH_BOX(&grouped_linear));
+  library.impl("grouped_linear.no_grad", TORCH_BOX(&grouped_linear));
 }
 
 }  // namespace
 
+Tensor linear(const Tensor& x, const TensorList& w, const Text& w_format, const OptionalTensor& bias,
+              const OptionalText& activation, OptionalDType out_dtype, const OptionalText& x_format,
+              const OptionalTensor& x_scale, const OptionalTensor& x_zero_point, const OptionalTensor& smooth,
+              std::optional<int64_t> rotate) {
+  Call call("linear", "x", x);
+  const int64_t k = x.dim() == 0 ? 1 : x.size(x.dim() - 1);
+  Product p = read_product(call, x, k, w, w_format, bias, activation);
+  const ScalarType dtype = out_dtype.value_or(x.scalar_type());
+  if (!x_format) {
+    if (x_scale || x_zero_point || smooth || rotate)
+      call.fail("x_scale, x_zero_point, smooth and rotate need an x_format to apply to");
+    p.x_dense = call.read_floats("x", x);
+    Tensor out = allocate_output(call, x, dtype, p);
+    if (out.numel() > 0) call.launch(p);
+    return out;
+  }
+
+  Cast cast = read_cast(call, x, parse_format(call, *x_format), x_scale, x_zero_point);
+  read_transforms(call, smooth, rotate, cast);
+  p.x_is_quantized = true;
+  p.x.layout = cast.layout;
+  Tensor out = allocate_output(call, x, dtype, p);
+  if (out.numel() == 0) return out;
+  allocate_temporary_parts(call, cast);
+  p.x = quantized(cast.out, cast.layout);
+  call.launch(cast);
+  call.launch(p);
+  return out;
+}
+
+Tensor quantized_mm(const TensorList& x, const TensorList& w, const Text& w_format,
+                    const OptionalTensor& bias, const OptionalText& activation, OptionalDType out_dtype,
+                    const Text& x_format, int64_t k) {
+  const Tensor& rows = data_of("linear", "x", x);
+  Call call("linear", "x", rows);
+  Product p = read_product(call, rows, k, w, w_format, bias, activation);
+  read_quantized_x(call, x, x_format, p);
+  Tensor out = allocate_output(call, rows, out_dtype.value_or(ScalarType::Float), p);
+  if (out.numel() > 0) call.launch(p);
+  return out;
+}
+
 STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
   const std::string shared =
-      "(Tensor x, Tensor w, ScalarType? out_dtype, Tensor? bias, str? activation, "
-      "str w_format, Tensor w_scale, Tensor? w_global_scale, ";
-  for (const std::string overload : {"", ".no_grad"}) {
-    library.def(
-        ("linear" + overload + shared + "str? x_format, Tensor? x_scale, Tensor? smooth) -> Tensor").c_str());
-    library.def(("quantized_mm" + overload + shared +
-                 "str x_format, Tensor x_scale, Tensor? x_global_scale, SymInt k) -> Tensor")
-                    .c_str());
-  }
+      "Tensor[] w, str w_format, Tensor? bias, str? activation, ScalarType? out_dtype, ";
+  define(library, {"linear.v2", "linear.v2_no_grad"},
+         "(Tensor x, " + shared +
+             "str? x_format, Tensor? x_scale, Tensor? x_zero_point, Tensor? smooth, int? rotate) -> Tensor");
+  define(library, {"quantized_mm.v2", "quantized_mm.v2_no_grad"},
+         "(Tensor[] x, " + shared + "str x_format, SymInt k) -> Tensor");
+  define(library, {"grouped_linear", "grouped_linear.no_grad"},
+         "(Tensor[] x, " + shared + "str? x_format, SymInt k, Tensor offsets) -> Tensor");
 }
 
 QK_IMPLEMENT_OPERATORS(bind)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,63 +13,39 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from qkernels import ops
-from qkernels.formats import WHOLE_AXIS, Format, as_format
+from qkernels.formats import Format, as_format, check_rotation
 from qkernels.functional import fake_quantize, quantize, quantized_linear
+from qkernels.functional.arguments import as_size, autocast_dtype
+from qkernels.functional.casts import transformed
+from qkernels.layer_input import LayerInput
+from qkernels.nn import stored
+from qkernels.nn.float_layers import is_conv1d, is_linear, weight_matrix
+from qkernels.nn.static import check_static, fixed_input
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
-__all__ = ["Linear"]
-
 _eager_linear = getattr(ops.linear_no_grad, "_op", ops.linear_no_grad)  # As in ops.call.
-
-
-def has_tensor_scale(format: Format | None) -> bool:
-    """Whether one scale covers the whole tensor, so that calibration can fix it."""
-    return format is not None and (format.scale == "e4m3" or format.block == (WHOLE_AXIS, WHOLE_AXIS))
-
-
-def check_static(input: Format | None) -> None:
-    if not has_tensor_scale(input):
-        raise ValueError(
-            f"a static scale needs an input format with one scale for the whole tensor, but input is "
-            f"{input}; use int8_tensor, fp8_tensor or nvfp4"
-        )
-
-
-def conv1d_class() -> type[torch.nn.Module] | None:
-    """GPT-2's linear layer, whose weight is ``[in, out]``. None can exist until transformers defines it."""
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
-def is_conv1d(module: torch.nn.Module) -> bool:
-    cls = conv1d_class()
-    return cls is not None and isinstance(module, cls)
-
-
-def is_linear(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
-
-
-def weight_matrix(module: Any) -> Any:
-    """A linear layer's weight as ``[out, in]``, without a copy."""
-    return module.weight.t() if is_conv1d(module) else module.weight
 
 
 class Linear(torch.nn.Linear):
     """``input @ weight.T + bias`` with a quantized weight and, optionally, a quantized input.
 
-    :meth:`from_float` makes one from a trained layer. The constructor makes one of zeros, ready for
-    ``load_state_dict``. Deriving from ``torch.nn.Linear`` lets adapter libraries such as PEFT wrap it.
+    :meth:`from_float` makes one from a trained layer, and :meth:`from_quantized` from a QTensor. The
+    constructor makes one of zeros, ready for ``load_state_dict``. Deriving from ``torch.nn.Linear`` lets
+    adapter libraries such as PEFT wrap it.
 
     Args:
         weight: the weight's format.
         input: the input's format, or None to multiply by the float input.
         smooth: whether the input is divided by the buffer ``smooth``, and the weight multiplied by it.
-        static: whether the input's scale is the buffer ``input_scale`` rather than found on each call.
+        static: whether the input's scale is the buffer ``input_scale`` rather than found on each call. A
+            format with zero points then also has the buffer ``input_zero_point``.
         simulate: keep a trainable float weight, and round it and the input on each call.
+        rotate: the size of a Hadamard rotation of both the input and the weight, after smoothing.
     """
 
     smooth: Tensor | None
     input_scale: Tensor | None
+    input_zero_point: Tensor | None
 
     def __init__(
         self,
@@ -83,6 +58,7 @@ class Linear(torch.nn.Linear):
         smooth: bool = False,
         static: bool = False,
         simulate: bool = False,
+        rotate: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -99,8 +75,13 @@ class Linear(torch.nn.Linear):
         self.weight_format = format = as_format(weight)
         self.input_format = None if input is None else as_format(input)
         self.simulate = bool(simulate)
+        if rotate is not None:
+            rotate = as_size("Linear: rotate", rotate)
+            check_rotation("Linear: rotate", rotate, in_features)
+        self.rotate = None if rotate == 1 else rotate
         self.replaces_conv1d = False
         self._dtype = dtype
+        self._weight_buffers = stored.buffer_names(format.parts)
         self._tail = (in_features,) if format.bits < 8 else None
 
         def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -112,18 +93,24 @@ class Linear(torch.nn.Linear):
         if simulate:
             self._parameters["weight"] = torch.nn.Parameter(zeros((out_features, in_features), dtype))
         else:
-            data = zeros((out_features, format.row_bytes(in_features)), format.data_dtype)
-            self.register_buffer("weight_data", data)
-            scale = zeros(format.scale_shape(out_features, in_features), format.scale_dtype)
-            self.register_buffer("weight_scale", scale)
-            self.register_buffer("weight_global_scale", ones(()) if format.scale == "e4m3" else None)
+            stored.register_weight(self, format, (out_features, in_features), device)
         self.register_parameter("bias", torch.nn.Parameter(zeros((out_features,), dtype)) if bias else None)
         self.register_buffer("smooth", ones((in_features,)) if smooth else None)
         self.register_buffer("input_scale", None)
+        self.register_buffer("input_zero_point", None)
         if static:
             check_static(self.input_format)
-            is_e8m0 = self.input_format is not None and self.input_format.scale == "e8m0"
-            self.input_scale = zeros((), torch.uint8) + 127 if is_e8m0 else ones(())
+            assert self.input_format is not None
+            self.input_scale = zeros((), torch.uint8) + 127 if self.input_format.scale == "e8m0" else ones(())
+            self.input_zero_point = zeros((), torch.int8) if self.input_format.zero_point else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Fills in what a layer pickled by version 0.1 lacks."""
+        super().__setstate__(
+            {"rotate": None, "_weight_buffers": stored.buffer_names(state["weight_format"].parts), **state}
+        )
+        for name in ("input_zero_point", *(() if self.simulate else stored.buffer_names())):
+            self._buffers.setdefault(name, None)
 
     @classmethod
     @torch.inference_mode(False)  # Buffers made in inference mode could only ever be used without gradients.
@@ -136,6 +123,8 @@ class Linear(torch.nn.Linear):
         smooth: Tensor | None = None,
         input_scale: Tensor | float | None = None,
         simulate: bool = False,
+        input_zero_point: Tensor | int | None = None,
+        rotate: int | None = None,
     ) -> Linear:
         """The quantized form of a ``torch.nn.Linear``, a transformers ``Conv1D`` or a simulated layer.
 
@@ -143,54 +132,105 @@ class Linear(torch.nn.Linear):
 
         Args:
             smooth: a positive factor for each input channel, moved from the input to the weight.
-            input_scale: the fixed scale of the smoothed input, as ``quantize`` takes it.
+            input_scale: the fixed scale of the smoothed and rotated input, as ``quantize`` takes it.
+            input_zero_point: the zero point that goes with it, in a format that has one.
         """
         if not is_linear(module):
             raise TypeError(f"from_float: module is a {type(module).__name__}; it must be a linear layer")
         matrix = weight_matrix(module)
         check_float("from_float: the weight", matrix)
-        rows, cols = matrix.shape
-        layer = cls(
-            cols,
-            rows,
-            bias=False,
-            weight=weight,
-            input=input,
-            static=input_scale is not None,
-            simulate=simulate,
-            device="meta",
-            dtype=matrix.dtype,
-        )
+        layer = cls._unfilled(matrix, weight, input, rotate, simulate)
         layer.stand_in_for(module)
         layer.register_parameter("bias", module.bias)  # type: ignore[arg-type]
-        if smooth is not None:
-            check_float("from_float: smooth", smooth)
-            if smooth.shape != (cols,) or not bool(((smooth > 0) & smooth.isfinite()).all()):
-                raise ValueError(
-                    f"from_float: smooth must be {cols} positive, finite numbers; it is {smooth}"
-                )
-            layer.smooth = smooth.detach().to(matrix.device, torch.float32, copy=True)
-        if input_scale is not None and layer.input_format is not None:
-            if isinstance(input_scale, Tensor):
-                input_scale = input_scale.detach().to(matrix.device)
-            probe = quantize(matrix.new_zeros(1, 1), layer.input_format, scale=input_scale)
-            if not matrix.is_meta and bool(probe.dequantize().isnan()):
-                raise ValueError(f"from_float: input_scale is {input_scale}; it must be positive and finite")
-            layer.input_scale = tensor_scale(probe)
-
+        layer._fill_input("from_float", smooth, input_scale, input_zero_point, matrix.device)
         if not simulate:
             # Dividing by the reciprocal happens inside the kernel, so no smoothed copy of the weight is made.
             divisor = None if layer.smooth is None else layer.smooth.reciprocal()
-            q = quantize(matrix.detach(), layer.weight_format, smooth=divisor)
-            layer.weight_data, layer.weight_scale = q.data, q.scale
-            if q.global_scale is not None:
-                layer.weight_global_scale = q.global_scale.reshape(())
+            stored.set_weight(
+                layer, quantize(matrix.detach(), layer.weight_format, smooth=divisor, rotate=layer.rotate)
+            )
         elif is_conv1d(module):
             trainable = module.weight.requires_grad
             layer._parameters["weight"] = torch.nn.Parameter(matrix.detach().contiguous(), bool(trainable))
         else:
             layer._parameters["weight"] = matrix
         return layer
+
+    @classmethod
+    @torch.inference_mode(False)
+    def from_quantized(
+        cls,
+        weight: QTensor,
+        bias: Tensor | None = None,
+        input: Format | str | None = None,
+        *,
+        smooth: Tensor | None = None,
+        input_scale: Tensor | float | None = None,
+        input_zero_point: Tensor | int | None = None,
+        rotate: int | None = None,
+    ) -> Linear:
+        """A layer that shares the codes and scales of an ``[out, in]`` QTensor, and the bias.
+
+        The options are those of :meth:`from_float`, but apply to the input alone: ``weight`` must already be
+        multiplied by ``smooth`` and rotated.
+        """
+        if not isinstance(weight, QTensor):
+            raise TypeError(f"from_quantized: weight is a {type(weight).__name__}; it must be a QTensor")
+        if weight.ndim != 2:
+            raise ValueError(f"from_quantized: weight has shape {tuple(weight.shape)}; it must be [out, in]")
+        layer = cls._unfilled(weight, weight.format, input, rotate, simulate=False)
+        if bias is not None:
+            check_float("from_quantized: bias", bias)
+            if bias.shape != weight.shape[:1] or bias.device != weight.device:
+                raise ValueError(
+                    f"from_quantized: bias has shape {tuple(bias.shape)} on {bias.device}; "
+                    f"it must be ({len(weight)},) on {weight.device}"
+                )
+            if not isinstance(bias, torch.nn.Parameter):
+                bias = torch.nn.Parameter(stored.outside_inference(bias.detach()))
+            layer.register_parameter("bias", bias)
+        layer._fill_input("from_quantized", smooth, input_scale, input_zero_point, weight.device)
+        stored.set_weight(layer, weight)
+        return layer
+
+    @classmethod
+    def _unfilled(
+        cls, matrix: Any, weight: Format | str, input: Format | str | None, rotate: int | None, simulate: bool
+    ) -> Linear:
+        # A subclass written before `rotate` existed may not take it.
+        options: dict[str, Any] = {} if rotate is None else {"rotate": rotate}
+        rows, cols = matrix.shape
+        return cls(
+            cols,
+            rows,
+            bias=False,
+            weight=weight,
+            input=input,
+            simulate=simulate,
+            device="meta",
+            dtype=matrix.dtype,
+            **options,
+        )
+
+    def _fill_input(
+        self,
+        op: str,
+        smooth: Tensor | None,
+        scale: Tensor | float | None,
+        zero_point: Tensor | int | None,
+        device: torch.device,
+    ) -> None:
+        if smooth is not None:
+            check_float(f"{op}: smooth", smooth)
+            if smooth.shape != (self.in_features,) or not bool(((smooth > 0) & smooth.isfinite()).all()):
+                raise ValueError(
+                    f"{op}: smooth must be {self.in_features} positive, finite numbers; it is {smooth}"
+                )
+            self.smooth = smooth.detach().to(device, torch.float32, copy=True)
+        if scale is not None or zero_point is not None:
+            self.input_scale, self.input_zero_point = fixed_input(
+                op, self.input_format, scale, zero_point, device
+            )
 
     def stand_in_for(self, module: torch.nn.Module) -> None:
         """Takes the mode and the kind of the layer that this one replaces."""
@@ -202,23 +242,32 @@ class Linear(torch.nn.Linear):
         if not self.simulate:
             return self
         return self.from_float(
-            self, self.weight_format, self.input_format, smooth=self.smooth, input_scale=self.input_scale
+            self,
+            self.weight_format,
+            self.input_format,
+            smooth=self.smooth,
+            input_scale=self.input_scale,
+            input_zero_point=self.input_zero_point,
+            rotate=self.rotate,
         )
 
     @property
     def weight(self) -> Any:  # type: ignore[override]
-        """The smoothed weight as a :class:`QTensor`; in a simulated layer, the float ``Parameter``."""
+        """The stored weight as a :class:`QTensor`; in a simulated layer, the float ``Parameter``.
+
+        ``dequantize()`` and the functions of qkernels see it smoothed and rotated. Torch functions allow for
+        what this layer does to its input, so ``F.linear(x, layer.weight, layer.bias)`` is ``layer(x)``.
+        """
         if self.simulate:
             return self._parameters["weight"]
         # Wrapping the buffers anew costs no more than checking that a cached QTensor still holds them, and
         # stays right whoever replaces them: .to(), load_state_dict(assign=True), export or functional_call.
         buffers: dict[str, Any] = self._buffers
-        return wrap(
-            tuple(buffers[f"weight_{name}"] for name in self.weight_format.parts),
-            self.weight_format,
-            self._dtype,
-            self._tail,
-        )
+        format, smooth, rotate, cast = self.input_format, buffers["smooth"], self.rotate, None
+        if format is not None or smooth is not None or rotate is not None:
+            cast = LayerInput(format, buffers["input_scale"], buffers["input_zero_point"], smooth, rotate)
+        parts = tuple([buffers[name] for name in self._weight_buffers])
+        return wrap(parts, self.weight_format, self._dtype, self._tail, cast)
 
     @property
     def nbytes(self) -> int:
@@ -239,14 +288,15 @@ class Linear(torch.nn.Linear):
             buffers, format, tail = state["_buffers"], state["input_format"], state["_tail"]
             if (
                 not state["simulate"]
-                and (format is not None or buffers["smooth"] is None)
+                and (format is not None or (buffers["smooth"] is None and state["rotate"] is None))
                 and (tail is None or input.shape[-1:] == tail)
             ):
                 try:
                     result: Tensor = _eager_linear(
-                        input, buffers["weight_data"], None, state["_parameters"]["bias"], None,
-                        state["weight_format"].key, buffers["weight_scale"], buffers["weight_global_scale"],
-                        None if format is None else format.key, buffers["input_scale"], buffers["smooth"],
+                        input, [*map(buffers.get, state["_weight_buffers"])], state["weight_format"].key,
+                        state["_parameters"]["bias"], None, None, None if format is None else format.key,
+                        buffers["input_scale"], buffers["input_zero_point"], buffers["smooth"],
+                        state["rotate"],
                     )  # fmt: skip
                     return result
                 except Exception:
@@ -255,13 +305,19 @@ class Linear(torch.nn.Linear):
 
     def _checked(self, input: Tensor) -> Tensor:
         # Attribute access to a module's tensors goes through __getattr__, at about a microsecond each.
-        bias, smooth, scale = self._parameters["bias"], self._buffers["smooth"], self._buffers["input_scale"]
-        device = "cuda" if isinstance(input, Tensor) and input.is_cuda else "cpu"
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        buffers, dtype = self._buffers, autocast_dtype(input)
         if self.simulate:
             return self._simulated(input).to(dtype or input.dtype)
         return quantized_linear(
-            input, self.weight, bias, self.input_format, scale=scale, smooth=smooth, out_dtype=dtype
+            input,
+            self.weight,
+            self._parameters["bias"],
+            self.input_format,
+            scale=buffers["input_scale"],
+            zero_point=buffers["input_zero_point"],
+            smooth=buffers["smooth"],
+            rotate=self.rotate,
+            out_dtype=dtype,
         )
 
     def _simulated(self, input: Tensor) -> Tensor:
@@ -271,11 +327,12 @@ class Linear(torch.nn.Linear):
                 f"Linear: the input has shape {tuple(input.shape)}; it must end in {self.in_features}"
             )
         # In fp32, because a code times its scale may not fit 16 bits, and the real layer never rounds it.
-        x, weight = input.float(), self.weight.float()
-        if self.smooth is not None:
-            x, weight = x / self.smooth, weight / self.smooth.reciprocal()
+        x = transformed(input, self.smooth, self.rotate)
+        weight = transformed(
+            self.weight, None if self.smooth is None else self.smooth.reciprocal(), self.rotate
+        )
         if self.input_format is not None:
-            x = fake_quantize(x, self.input_format, scale=self.input_scale)
+            x = fake_quantize(x, self.input_format, scale=self.input_scale, zero_point=self.input_zero_point)
         bias = None if self.bias is None else self.bias.float()
         return torch.nn.functional.linear(x, fake_quantize(weight, self.weight_format), bias)
 
@@ -301,24 +358,20 @@ class Linear(torch.nn.Linear):
         return super()._apply(apply, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Notes the element, since packed codes are all bytes. Extra state would not suit safetensors."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not self.simulate and hasattr(destination, "_metadata"):
-            destination._metadata.setdefault(prefix[:-1], {})["element"] = self.weight_format.element
+            notes = stored.weight_notes(self.weight_format, self.rotate)
+            destination._metadata.setdefault(prefix[:-1], {}).update(notes)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
         """Refuses another format's codes, which ``copy_`` would take without a word."""
-        errors = args[-1]
-        for name, buffer in self.named_buffers():
-            given = state_dict.get(prefix + name)
-            if isinstance(given, Tensor) and given.dtype != buffer.dtype:
-                errors.append(f"{prefix}{name} is {given.dtype}, but this layer stores it as {buffer.dtype}")
-                return
-        element = self.weight_format.element
-        if f"{prefix}weight_data" in state_dict and metadata.get("element", element) != element:
-            errors.append(f"{prefix}weight_data holds {metadata['element']}, but this layer's is {element}")
+        problem = stored.dtype_mismatch(self, state_dict, prefix)
+        if problem is None and not self.simulate:
+            problem = stored.weight_mismatch(self.weight_format, self.rotate, state_dict, prefix, metadata)
+        if problem is not None:
+            args[-1].append(problem)
             return
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
@@ -329,9 +382,5 @@ class Linear(torch.nn.Linear):
             "simulate": self.simulate,
         }
         formats = f"{super().extra_repr()}, weight={self.weight_format}, input={self.input_format}"
+        formats += "" if self.rotate is None else f", rotate={self.rotate}"
         return formats + "".join(f", {name}=True" for name, on in flags.items() if on)
-
-
-def tensor_scale(q: QTensor) -> Tensor:
-    """The one scale of a tensor whose format has one, as ``quantize`` takes it back."""
-    return (q.scale if q.global_scale is None else q.global_scale).reshape(()).clone()

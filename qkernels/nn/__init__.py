@@ -1,0 +1,17 @@
+"""Quantized layers."""
+
+from qkernels.nn.float_layers import conv1d_class, is_conv1d, is_linear, weight_matrix
+from qkernels.nn.linear import Linear
+from qkernels.nn.static import check_static, has_tensor_scale, tensor_scale, tensor_zero_point
+
+__all__ = [
+    "Linear",
+    "check_static",
+    "conv1d_class",
+    "has_tensor_scale",
+    "is_conv1d",
+    "is_linear",
+    "tensor_scale",
+    "tensor_zero_point",
+    "weight_matrix",
+]

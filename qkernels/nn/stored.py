@@ -1,0 +1,67 @@
+"""How a layer keeps a quantized weight: a buffer for each part, and notes in its state_dict's metadata."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qkernels.formats import Format
+from qkernels.parts import PART_NAMES, part_layouts
+from qkernels.qtensor import QTensor
+
+
+def buffer_names(parts: tuple[str, ...] = PART_NAMES) -> tuple[str, ...]:
+    return tuple(f"weight_{part}" for part in parts)
+
+
+def register_weight(layer: torch.nn.Module, format: Format, shape: tuple[int, ...], device: Any) -> None:
+    """Adds the buffers of a weight of zeros. That of a part which the format lacks is None."""
+    layouts = part_layouts(format, shape)
+    for part, name in zip(PART_NAMES, buffer_names(), strict=True):
+        layer.register_buffer(name, None)
+        if part in layouts:
+            fill = torch.ones if part == "global_scale" else torch.zeros
+            setattr(layer, name, fill(layouts[part][0], dtype=layouts[part][1], device=device))
+
+
+def outside_inference(tensor: Tensor) -> Tensor:
+    """A tensor made in inference mode could not be saved for a gradient."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def set_weight(layer: torch.nn.Module, weight: QTensor) -> None:
+    for name, part in zip(buffer_names(weight.format.parts), weight.parts, strict=True):
+        # A strided part would be copied on every call. The shape can differ only for a global scale.
+        part = part.detach().reshape(getattr(layer, name).shape).contiguous()
+        setattr(layer, name, outside_inference(part))
+
+
+def weight_notes(format: Format, rotate: int | None) -> dict[str, Any]:
+    """What the buffers cannot show. It goes in the metadata, since extra state would not suit safetensors."""
+    return {"element": format.element} if rotate is None else {"element": format.element, "rotate": rotate}
+
+
+def dtype_mismatch(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> str | None:
+    for name, buffer in layer.named_buffers():
+        given = state_dict.get(prefix + name)
+        if isinstance(given, Tensor) and given.dtype != buffer.dtype:
+            return f"{prefix}{name} is {given.dtype}, but this layer stores it as {buffer.dtype}"
+    return None
+
+
+def weight_mismatch(
+    format: Format, rotate: int | None, state_dict: dict[str, Any], prefix: str, notes: dict[str, Any]
+) -> str | None:
+    """Why the weight in a state_dict would mean something else in this layer, if it would."""
+    if f"{prefix}weight_data" not in state_dict:
+        return None
+    if notes.get("element", format.element) != format.element:
+        return f"{prefix}weight_data holds {notes['element']}, but this layer's is {format.element}"
+    if "element" in notes and notes.get("rotate") != rotate:
+        return f"{prefix}weight_data has rotate={notes.get('rotate')}, but this layer has rotate={rotate}"
+    if (f"{prefix}weight_zero_point" in state_dict) != format.zero_point:  # Even with strict=False.
+        found = "missing" if format.zero_point else "given"
+        return f"{prefix}weight_zero_point is {found}, but this layer's format is {format}"
+    return None

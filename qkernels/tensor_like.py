@@ -1,0 +1,175 @@
+"""What lets a quantized value stand where torch expects a tensor, without being a tensor subclass.
+
+A torch function, Tensor method or operator runs a kernel if ``KERNELS`` has one for it. Otherwise it gets the
+values, with a warning, if it only reads them, and is refused if it would write.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import warnings
+from collections.abc import Callable
+from numbers import Number
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+# By the name of the torch function. One returns NotImplemented for arguments that it has no kernel for.
+KERNELS: dict[str, Callable[..., Any]] = {}
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_WRITERS = ("__setitem__", "__idiv__", *(f"__i{name}__" for name in _ARITHMETIC))
+# Tensor attributes that need no values.
+_METADATA = (
+    *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_leaf", "is_floating_point", "is_complex"),
+    *("layout", "get_device", "requires_grad", "grad", "grad_fn", "ndimension", "nelement"),
+    *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
+)
+
+
+class TensorLike:
+    """A read-only tensor whose values are made on demand."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+        dtype: torch.dtype
+
+        @property
+        def shape(self) -> torch.Size: ...
+
+        @property
+        def device(self) -> torch.device: ...
+
+    def _values(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        """The shape, or one of its sizes."""
+        shape = self.shape
+        if dim is not None and not -len(shape) <= dim < len(shape):
+            raise IndexError(f"size: dim is {dim}, but the shape is {tuple(shape)}")
+        return shape if dim is None else shape[dim]
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a QTensor of shape () has no len()")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # `if layer.weight:` asks whether there is one.
+
+    def __eq__(self, other: object) -> Any:
+        return _compare("__eq__", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _compare("__ne__", self, other)
+
+    __hash__ = object.__hash__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch(func.__name__.partition(".")[0], func, args, kwargs or {})
+
+    if not TYPE_CHECKING:  # A type checker should still catch a misspelt attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or hasattr(type(self), name) or not hasattr(Tensor, name):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            if name in _METADATA:
+                stand_in = torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
+                return getattr(stand_in, name)
+            if callable(getattr(Tensor, name)):
+                return lambda *args, **kwargs: call_method(name, self, *args, **kwargs)
+            return dispatch(name, getattr, (self, name), {})
+
+
+def _compare(name: str, value: TensorLike, other: object) -> Any:
+    # Among themselves they compare by identity, which `in` and dictionaries rely on.
+    return call_method(name, value, other) if isinstance(other, (Tensor, Number)) else NotImplemented
+
+
+def call_method(name: str, *args: Any, **kwargs: Any) -> Any:
+    """A Tensor method, with a TensorLike as ``self``."""
+    return dispatch(name, lambda values, *rest, **more: getattr(values, name)(*rest, **more), args, kwargs)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call_method(name, *args, **kwargs)
+
+
+for _name in (
+    *_ARITHMETIC,
+    *(prefix + name for prefix in "ri" for name in _ARITHMETIC),
+    *("neg", "pos", "abs", "lt", "le", "gt", "ge", "float", "int", "array", "contains", "getitem", "setitem"),
+):
+    setattr(TensorLike, f"__{_name}__", _method(f"__{_name}__"))
+
+
+def _holds_one(value: Any) -> bool:
+    return (
+        any(_holds_one(item) for item in value)
+        if isinstance(value, (list, tuple))
+        else isinstance(value, TensorLike)
+    )
+
+
+def _with_values(value: Any) -> Any:
+    if isinstance(value, TensorLike):
+        return value._values()
+    if not _holds_one(value):
+        return value
+    items = [_with_values(item) for item in value]
+    return items if isinstance(value, list) else tuple(items)
+
+
+def _writes(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name in _WRITERS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+        target = args[0] if args else [kwargs.get(key) for key in ("self", "input", "tensor")]
+        return _holds_one(target)
+    # With a max_norm, an embedding rescales its table.
+    return _holds_one(kwargs.get("out")) or (
+        name.startswith("embedding") and kwargs.get("max_norm") is not None
+    )
+
+
+def _warn(name: str) -> None:
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("qkernels.", "torch.")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(
+        f"{name} has no quantized kernel, so it runs on a dequantized copy of the QTensor, and quantizes no "
+        "input. Call dequantize() yourself to avoid this warning",
+        stacklevel=level,
+    )
+
+
+# torch.compiler.assume_constant_result, without importing the compiler: it warns while tracing, in one graph.
+_warn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def dispatch(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if _writes(name, args, kwargs):
+        what = f"{name} with max_norm" if "max_norm" in kwargs else name
+        raise TypeError(
+            f"{what} would write to a QTensor, which is read-only; change dequantize() and quantize it"
+        )
+    if name in KERNELS:
+        result = KERNELS[name](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    args, kwargs = _with_values(args), {key: _with_values(value) for key, value in kwargs.items()}
+    _warn(name)
+    return func(*args, **kwargs)
