@@ -34,6 +34,9 @@ struct Packing {
 };
 
 // Calls `use` with the width as a constant.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // `use` may be for the host alone.
+#endif
 template <int kBits = 8, class Use>
 QK_INLINE auto with_bits(int32_t bits, Use use) {
   if constexpr (kBits > 2) {

@@ -7,27 +7,16 @@ import torch
 from qkernels import QTensor
 from qkernels.testing.cases import matrix_shape, place
 
-from .program import Program, unwritten
+from .program import Program, layout, unwritten
 
-SOURCES = [
-    "csrc/cuda/cast*.cu",
-    "csrc/cuda/cast/dequantize.cu",
-    "csrc/cuda/cast/fused.cu",
-    "tests/emulator/problems/casts.cu",
-    "tests/emulator/problems/division.cu",
-]
+SOURCES = ["csrc/cuda/cast/*.cu", "tests/emulator/problems/casts.cu", "tests/emulator/problems/division.cu"]
 
 
 def build():
     return Program("casts", SOURCES)
 
 
-def layout(format, shape):
-    rows, cols = matrix_shape(shape)
-    return {"format": format.key, "rows": rows, "cols": cols}
-
-
-def given(scale, format):
+def given(format, scale, zero_point):
     if scale is None:
         return {}
     if not isinstance(scale, torch.Tensor):
@@ -35,7 +24,11 @@ def given(scale, format):
         scale = (
             torch.tensor(round(math.log2(scale)) + 127, dtype=torch.uint8) if e8m0 else torch.tensor(scale)
         )
-    return {"given": scale, "per_block": scale.numel() != 1}
+    parts = {"given": scale, "per_block": scale.numel() != 1 or None}
+    if zero_point is None:
+        return parts
+    zero_point = torch.as_tensor(zero_point, dtype=torch.int8)
+    return parts | {"given_zero_point": zero_point, "zero_point_per_block": zero_point.numel() != 1 or None}
 
 
 def unwritten_like(x, format):
@@ -43,18 +36,21 @@ def unwritten_like(x, format):
     data = unwritten((*x.shape[:-1], format.row_bytes(cols)), format.data_dtype)
     scale = unwritten(format.scale_shape(rows, cols), format.scale_dtype)
     overall = unwritten((), torch.float32) if format.scale == "e4m3" else None
-    return QTensor(data, scale, format, shape=x.shape, dtype=x.dtype, global_scale=overall)
+    zeros = unwritten(scale.shape, torch.int8) if format.zero_point else None
+    return QTensor(data, scale, format, shape=x.shape, dtype=x.dtype, global_scale=overall, zero_point=zeros)
 
 
-def quantize(program, gpu, x, format, scale=None, smooth=None):
+def quantize(program, gpu, x, format, scale=None, zero_point=None, **transforms):
     q = unwritten_like(x, format)
-    return q, program.run("cast", gpu, x=x, q=q, smooth=smooth, **given(scale, format))
+    return q, program.run("cast", gpu, x=x, q=q, **transforms, **given(format, scale, zero_point))
 
 
-def fake_quantize(program, gpu, x, format, scale=None, in_place=False):
+def fake_quantize(program, gpu, x, format, scale=None, zero_point=None, in_place=False):
     out = x if in_place else unwritten(x.shape, x.dtype)
     target = {"in_place": True} if in_place else {"values": out}
-    return out, program.run("cast", gpu, x=x, q=layout(format, x.shape), **target, **given(scale, format))
+    return out, program.run(
+        "cast", gpu, x=x, q=layout(format, x.shape), **target, **given(format, scale, zero_point)
+    )
 
 
 def dequantize(program, gpu, q, dtype, offset=0):
@@ -62,7 +58,19 @@ def dequantize(program, gpu, q, dtype, offset=0):
     return out, program.run("dequantize", gpu, q=q, out=out)
 
 
-def fused(program, gpu, function, format, scale=None, x=None, gate=None, **arguments):
+def embedding(program, gpu, ids, w, out_dtype=None):
+    out = unwritten((*ids.shape, w.shape[1]), out_dtype or w.dtype)
+    return out, program.run("embedding", gpu, q=w, ids=ids, count=ids.numel(), out=out)
+
+
+def hadamard(program, gpu, x, size):
+    out = unwritten(x.shape, x.dtype)
+    return out, program.run("hadamard", gpu, x=x, count=x.numel(), size=size, out=out)
+
+
+def fused(program, gpu, function, format, scale=None, zero_point=None, x=None, gate=None, **arguments):
     x = gate if x is None else x
     q = unwritten_like(x, format)
-    return q, program.run("fused", gpu, function=function, x=x, q=q, **given(scale, format), **arguments)
+    return q, program.run(
+        "fused", gpu, function=function, x=x, q=q, **given(format, scale, zero_point), **arguments
+    )

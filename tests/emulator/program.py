@@ -15,8 +15,10 @@ import pytest
 import torch
 from filelock import FileLock
 
+from qkernels import QTensor
 from qkernels.extension.errors import ExtensionError
 from qkernels.extension.toolchain import find_cuda
+from qkernels.testing.cases import matrix_shape
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build" / "emulator"
@@ -97,18 +99,18 @@ def expand(patterns):
     return list(dict.fromkeys(path.relative_to(ROOT) for paths in matches for path in paths))
 
 
+def layout(format, shape):
+    rows, cols = matrix_shape(shape)
+    return {"format": format.key, "rows": rows, "cols": cols}
+
+
 def flatten(arguments):
     """The arguments as texts and tensors. A QTensor or a dict becomes several, named ``name.part``."""
     for name, value in arguments.items():
-        if hasattr(value, "global_scale"):
-            value = {
-                "format": value.format.key,
-                "rows": math.prod(value.shape[:-1]),
-                "cols": math.prod(value.shape[-1:]),
-                "data": value.data,
-                "scale": value.scale,
-                "global_scale": value.global_scale,
-            }
+        if isinstance(value, QTensor):
+            value = (
+                layout(value.format, value.shape[1:] if value.batched else value.shape) | value.named_parts()
+            )
         if isinstance(value, dict):
             yield from flatten({f"{name}.{part}": item for part, item in value.items()})
         elif isinstance(value, (torch.Tensor, Tail)):

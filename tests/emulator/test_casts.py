@@ -1,4 +1,4 @@
-"""Quantize, fake-quantize and dequantize on the emulated GPU give the reference's bits."""
+"""Quantize, fake-quantize and dequantize, in turn, on the emulated GPU give the reference's bits."""
 
 import dataclasses
 import itertools
@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from qkernels import FORMATS, QTensor, reference
+from qkernels import FORMATS, reference
 from qkernels.testing import cases
 from qkernels.testing.cases import DTYPES, CastCase
 from qkernels.testing.checks import assert_same_bits
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 # Most shared cases with odd values also have odd shapes, which go to the general kernels. These take the same
 # values through the fast ones. The shapes leave a warp, a team and a tile partly empty.
 FAST_SHAPES = {
-    ("stream", "lanes"): {
+    ("flat", "lanes"): {
         (5, 384): [
             "fp8_group",
             "int4",
@@ -31,11 +31,37 @@ FAST_SHAPES = {
             "mxfp4",
             "mxint8",
         ],
+        (3, 384): [
+            "int8_group",
+            "int4_group",
+            "int4_zp",
+            "int2_1x64_fp16",
+            "int3_1x128_fp16_zp",
+            "e4m3_1x128_bf16",
+        ],
         (7, 80): ["nvfp4", "e4m3_1x16_e4m3"],
     },
-    ("stream", "tensor"): {(67, 272): ["int8_tensor", "fp8_tensor", "nf4_tensor", "e3m2_tensor_e8m0"]},
-    ("team", "team"): {
-        (3, 1104): ["int8", "fp8", "fp8_e5m2", "int4_rows", "int8_rows_e8m0"],
+    ("flat", "tensor"): {
+        (67, 272): [
+            "int8_tensor",
+            "fp8_tensor",
+            "nf4_tensor",
+            "e3m2_tensor_e8m0",
+            "int7_tensor_fp16",
+            "int8_tensor_fp16_zp",
+        ]
+    },
+    ("tiled", "team"): {
+        (3, 1104): [
+            "int8",
+            "fp8",
+            "fp8_e5m2",
+            "int4_rows",
+            "int8_rows_e8m0",
+            "int6_rows_bf16",
+            "int8_rows_zp",
+        ],
+        (7, 176): ["int4_zp", "int5_4x32_fp16_zp"],
         (5, 176): ["int4", "mxfp6", "int4_2x32_e4m3", "e4m3_2rows", "e4m3_32x32_ceil", "e5m2_tensor_e4m3"],
         (131, 160): ["fp8_block"],
     },
@@ -47,6 +73,7 @@ VARIANTS = [{"values": values} for values in cases.VALUES] + [
     {"values": "inf", "scale": "each"},
     {"values": "bits", "scale": "broken"},
     {"values": "huge", "scale": "one"},
+    {"values": "one_signed"},
     {"smooth": True},
 ]
 
@@ -68,7 +95,7 @@ def check_cast(program, case, gpu=HOPPER):
     for card in gpus:
         q, plan = casts.quantize(program, card, **inputs)
         assert_same_bits(q, expected)
-    if not case.smooth:
+    if case.fakes:
         faked = reference.fake_quantize(**inputs)
         for card in gpus:
             assert_same_bits(casts.fake_quantize(program, card, **inputs)[0], faked)
@@ -101,6 +128,9 @@ def test_fast_kernels(cast_program, case, path):
         CastCase("e5m2_tensor_e4m3", (40, 2080), torch.bfloat16),
         CastCase("e5m2_tensor_e4m3", (40, 2080), torch.bfloat16, "nan", scale="one"),
         CastCase("nvfp4", (90, 1040), torch.bfloat16, smooth=True),
+        CastCase("int8_tensor_fp16_zp", (40, 2080), torch.bfloat16, "one_signed"),
+        CastCase("int8_tensor_fp16_zp", (40, 2080), values="nan", scale="one"),
+        CastCase("int8_rows_zp", (3, 40_000), torch.float16),
         CastCase("e4m3_1x256", (50, 1280)),
     ],
     ids=str,
@@ -110,7 +140,7 @@ def test_many_rounds_and_many_blocks(cast_program, case, multiprocessors):
 
 
 @pytest.mark.parametrize("shape", [(70, 640), (2, 40_000), (9, 67)], ids=str)
-@pytest.mark.parametrize("format", ["int8", "fp8_tensor", "fp8_block", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["int8", "fp8_tensor", "fp8_block", "mxfp4", "nvfp4", "int4_zp"])
 def test_fake_quantize_in_place(cast_program, format, shape):
     inputs = CastCase(format, shape, torch.bfloat16).inputs()
     expected = reference.fake_quantize(**inputs)
@@ -135,20 +165,6 @@ def test_nf4_on_both_sides_of_every_bound(cast_program):
     expected = reference.quantize(x, format, scale=1.0)
     assert reference.dequantize(expected).diff().count_nonzero(1).tolist() == [1] * 15
     assert_same_bits(casts.quantize(cast_program, HOPPER, x, format, scale=1.0)[0], expected)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("cols", "kernel"), [(384, "vectors"), (381, "general")])
-@pytest.mark.parametrize("name", FORMATS)
-def test_dequantize_any_bits(cast_program, name, cols, kernel, dtype):
-    format, generator = FORMATS[name], torch.Generator().manual_seed(0)
-    data = cases.random_bits((25, format.row_bytes(cols)), format.data_dtype, generator)
-    scale = cases.random_bits(format.scale_shape(25, cols), format.scale_dtype, generator)
-    overall = torch.tensor(0.37) if format.scale == "e4m3" else None
-    q = QTensor(data, scale, format, shape=(25, cols), global_scale=overall)
-    out, plan = casts.dequantize(cast_program, HOPPER, q, dtype)
-    assert plan["kernel"] == kernel
-    assert_same_bits(out, reference.dequantize(q, dtype))
 
 
 def test_float_division_is_correctly_rounded_for_every_hard_pair(cast_program):
@@ -183,7 +199,7 @@ def test_integer_division_is_exact_up_to_63_bits(cast_program):
     [
         (
             "no-barrier",
-            "reduce.cuh",
+            "common/reduce.cuh",
             "__syncthreads();  // Every slot is written.",
             "",
             CastCase("int8_tensor", (67, 272)),
@@ -191,7 +207,7 @@ def test_integer_division_is_exact_up_to_63_bits(cast_program):
         ),
         (
             "long-tail",
-            "dequantize.cu",
+            "cast/dequantize.cu",
             "index_of(turn) < vectors",
             "index_of(turn) <= vectors",
             CastCase("int8", (3, 1104)),
@@ -199,7 +215,7 @@ def test_integer_division_is_exact_up_to_63_bits(cast_program):
         ),
         (
             "short-tail",
-            "cast_general.cu",
+            "cast/cast_general.cu",
             "packed_bytes(count, bits)",
             "packed_bytes(count - 1, bits)",
             CastCase("mxfp4", (5, 67)),
@@ -210,7 +226,7 @@ def test_integer_division_is_exact_up_to_63_bits(cast_program):
 )
 def test_planted_bug_is_caught(cast_program, name, file, right, wrong, case, failure):
     check_cast(cast_program, case)
-    rebuilt = ["csrc/cuda/cast/tensor_maxima.cu"] if file == "reduce.cuh" else None
+    rebuilt = ["csrc/cuda/cast/tensor_maxima.cu"] if file.endswith(".cuh") else None
     with (
         cast_program.with_bug(name, f"csrc/cuda/{file}", right, wrong, rebuilt) as broken,
         pytest.raises(failure[0], match=failure[1]),

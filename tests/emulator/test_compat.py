@@ -19,7 +19,7 @@ TYPES = [*formulas.MAGNITUDES, "E8M0"]
 
 @pytest.fixture(scope="module")
 def program():
-    sources = ["csrc/cuda/modelopt.cu", "csrc/cuda/trtllm.cu", "tests/emulator/problems/compat.cu"]
+    sources = ["csrc/compat/*/*_cuda.cu", "tests/emulator/problems/compat.cu"]
     with Program("compat", sources) as built:
         yield built
 

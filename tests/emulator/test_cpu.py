@@ -12,7 +12,7 @@ import pytest
 import qkernels as qk
 from qkernels.testing import cases, checks
 
-from . import test_casts, test_fused, test_products
+from . import test_casts, test_dequantize, test_fused, test_grouped, test_products, test_rotation
 from .program import SANITIZERS, Fault, Gpu, Program, Toolchain
 from .test_compat import test_block_cast, test_fake_cast, test_nibbles, test_row_cast, test_tensor_cast
 
@@ -21,7 +21,12 @@ __all__ = ["test_block_cast", "test_fake_cast", "test_nibbles", "test_row_cast",
 pytestmark = pytest.mark.slow
 
 RUNTIME = ("tests/emulator/runtime/request.cpp", "tests/emulator/problems/cpu.cpp")
-SOURCES = ["csrc/cpu/dispatch.cpp", "csrc/cpu/isa/*.cpp", "tests/emulator/problems/compat.cu"]
+SOURCES = [
+    "csrc/cpu/runtime/dispatch.cpp",
+    "csrc/cpu/targets/*.cpp",
+    "csrc/compat/targets/*.cpp",
+    "tests/emulator/problems/compat.cu",
+]
 COMMON = "-DQK_REQUESTS_ON_CPU -Wno-psabi -fno-math-errno"
 # Checks as calls, not inline, which keeps the unrolled kernels quick to compile.
 AS_CALLS = "--param asan-instrumentation-with-call-threshold=0"
@@ -57,7 +62,10 @@ def with_workers(cases):
     return [pytest.param(case, Gpu(multiprocessors=next(workers)), id=str(case)) for case in cases]
 
 
-@pytest.mark.parametrize(("case", "workers"), with_workers(cases.CASTS + cases.LARGE_CASTS[::3]))
+@pytest.mark.parametrize(
+    ("case", "workers"),
+    with_workers(cases.CASTS + cases.ROTATED_CASTS + (cases.LARGE_CASTS + cases.LARGE_ROTATED_CASTS)[::3]),
+)
 def test_cast(program, case, workers):
     test_casts.check_cast(program, case, workers)
 
@@ -79,6 +87,26 @@ def test_fused_cast(program, case, workers):
     test_fused.check(program, case, workers)
 
 
+@pytest.mark.parametrize(("case", "workers"), with_workers(test_rotation.HADAMARDS))
+def test_hadamard(program, case, workers):
+    test_rotation.check_hadamard(program, case, workers)
+
+
+@pytest.mark.parametrize(("case", "workers"), with_workers(cases.STORED))
+def test_stored(program, case, workers):
+    test_dequantize.check_stored(program, case, workers)
+
+
+@pytest.mark.parametrize(("case", "workers"), with_workers(test_dequantize.EMBEDDINGS))
+def test_embedding(program, case, workers):
+    test_dequantize.check_embedding(program, case, workers)
+
+
+@pytest.mark.parametrize(("case", "workers"), with_workers(test_grouped.GROUPED))
+def test_grouped_product(program, case, workers):
+    test_grouped.check(program, case, workers)
+
+
 def test_an_arm_without_the_dot_product_takes_the_portable_path():
     with on_arm("cortex-a53") as program:
         assert program.run("isa")["isa"] == "scalar"
@@ -89,7 +117,7 @@ def test_an_arm_without_the_dot_product_takes_the_portable_path():
 def test_a_planted_overrun_of_scratch_is_caught():
     right, wrong = "4 * cols : cols + kPackedAtOnce", "4 * cols : cols - kLanes"
     bug = sanitized("scalar").with_bug(
-        "overrun", "csrc/cpu/caster.h", right, wrong, ["csrc/cpu/isa/scalar.cpp"]
+        "overrun", "csrc/cpu/cast/caster.h", right, wrong, ["csrc/cpu/targets/cast_scalar.cpp"]
     )
     with bug, pytest.raises(Fault, match="use-after-poison"):
         test_cast(bug, cases.CastCase("mxfp4", (1, 68)), Gpu())

@@ -24,6 +24,11 @@ PATHS = [
     ("nvfp4", "one", "one_pass", "lanes"),
     ("int8_tensor", "one", "one_pass", "tensor"),
     ("fp8_tensor", "one", "one_pass", "tensor"),
+    ("int4_zp", None, "one_pass", "lanes"),
+    ("int3_1x32_bf16", "each", "one_pass", "lanes"),
+    ("int8_rows_zp", None, "one_pass", "team"),
+    ("int8_tensor_fp16_zp", "one", "one_pass", "tensor"),
+    ("int8_tensor_fp16_zp", None, "staged", "team"),
     ("nvfp4", None, "staged", "team"),
     ("fp8_block", None, "staged", "team"),
 ]

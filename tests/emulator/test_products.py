@@ -11,7 +11,7 @@ import qkernels as qk
 from qkernels.testing import cases, checks
 from qkernels.testing.cases import ProductCase
 
-from .products import build, linear
+from .products import linear
 from .program import ADA, AMPERE, HOPPER, Gpu
 
 pytestmark = pytest.mark.slow
@@ -20,9 +20,8 @@ F32, F16, BF16 = cases.DTYPES
 
 
 @pytest.fixture(scope="module")
-def program():
-    with build() as built:
-        yield built
+def program(product_program):
+    return product_program
 
 
 def check(program, gpu, inputs):
@@ -56,7 +55,7 @@ def test_larger_shared_cases(program, case):
 
 # ---- Every compiled kernel, on shapes with ragged edges that wrap its pipeline
 
-DECODED = ["int4", "nf4", "nvfp4", "mxfp4", "int8", "mxfp8", "fp8_block", "mxfp6"]
+DECODED = ["int4", "nf4", "nvfp4", "mxfp4", "int8", "mxfp8", "fp8_block", "mxfp6", "int4_zp", "int8_group"]
 DIRECT = {"int8": "int8", "fp8": "e4m3", "fp8_e5m2": "e5m2"}
 ONE_MULTIPROCESSOR = Gpu(89, 89, multiprocessors=1)  # Any grid fills it, so tiles are as large as m allows.
 
@@ -65,25 +64,25 @@ def kernels():
     for large, m in [(0, 7), (1, 27)]:
         for w, dtype in itertools.product(DECODED, [BF16, F16]):
             if (w, dtype) != ("mxfp6", F16):
-                yield ProductCase("float", w, (m, 70, 1184), dtype), ("stream", "decode", large)
+                yield ProductCase("float", w, (m, 70, 1184), dtype), ("gemv", "decode", large)
         for format, name in DIRECT.items():
-            yield ProductCase(format, format, (m, 70, 1104)), ("stream", name, large)
-        yield ProductCase("float", "int4_1x7", (m, 70, 300), BF16), ("stream", "bfloat", large)
+            yield ProductCase(format, format, (m, 70, 1104)), ("gemv", name, large)
+        yield ProductCase("float", "int4_1x7", (m, 70, 300), BF16), ("gemv", "bfloat", large)
     for large, m in [(0, 59), (1, 131)]:
         for w in DECODED:
             yield (
                 ProductCase("float", w, (m, 140 + 130 * large, 288), BF16),
-                ("tiled", "decode", large and w != "mxfp6"),
+                ("gemm", "decode", large and w != "mxfp6"),
             )
         for format, name in DIRECT.items():
-            yield ProductCase(format, format, (m, 135, 592 - 256 * large)), ("tiled", name, large)
-        yield ProductCase("fp8_group", "fp8_block", (m, 135, 592)), ("tiled", "e4m3_blocks", large)
-        yield ProductCase("float", "int8_3x5", (m, 135, 200), BF16), ("tiled", "bfloat", large)
-    # Two staged rows for each of x, one block scale against a row's, and more than one band of tiles.
-    yield ProductCase("float", "int4", (13, 40, 256), F32), ("stream", "decode", 1)
-    yield ProductCase("float", "nvfp4", (75, 40, 160), F16), ("tiled", "decode", 1)
-    yield ProductCase("fp8", "e4m3_1x256", (40, 70, 400)), ("tiled", "e4m3_blocks", 0)
-    yield ProductCase("int8", "int8", (1100, 130, 16)), ("tiled", "int8", 1)
+            yield ProductCase(format, format, (m, 135, 592 - 256 * large)), ("gemm", name, large)
+        yield ProductCase("fp8_group", "fp8_block", (m, 135, 592)), ("gemm", "e4m3_blocks", large)
+        yield ProductCase("float", "int8_3x5", (m, 135, 200), BF16), ("gemm", "bfloat", large)
+    # Two packed rows for each of x, one block scale against a row's, and more than one band of tiles.
+    yield ProductCase("float", "int4", (13, 40, 256), F32), ("gemv", "decode", 1)
+    yield ProductCase("float", "nvfp4", (75, 40, 160), F16), ("gemm", "decode", 1)
+    yield ProductCase("fp8", "e4m3_1x256", (40, 70, 400)), ("gemm", "e4m3_blocks", 0)
+    yield ProductCase("int8", "int8", (1100, 130, 16)), ("gemm", "int8", 1)
 
 
 @pytest.mark.parametrize(("case", "kernel"), list(kernels()), ids=str)
@@ -101,9 +100,20 @@ def test_each_weight_alone(program, w, m):
     expected = qk.reference.dequantize(weights, F32).T
     for columns in torch.randperm(288, generator=torch.Generator().manual_seed(m))[:120].view(-1, m)[:8]:
         out, _ = linear(program, HOPPER, torch.eye(288, dtype=BF16)[columns], weights, out_dtype=F32)
-        rounds = weights.format.scale == "fp32" and weights.scale.shape[1] > 1
+        rounds = weights.format.scale in ("fp32", "fp16") and weights.scale.shape[1] > 1
         tolerance = 2**-7 if w == "nf4" else 2**-8 + 2**-13 if rounds else 2**-23
         torch.testing.assert_close(out, expected[columns], rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("m", [3, 40])
+@pytest.mark.parametrize("w", ["int4_zp", "int4_1x32_bf16_zp", "int8_rows_zp", "int8_tensor_fp16_zp"])
+def test_a_code_equal_to_its_zero_point_is_exactly_zero(program, w, m):
+    """The bound is then 0, which a kernel that scaled the two apart would miss."""
+    inputs = ProductCase("float", w, (m, 40, 256), BF16).inputs()
+    inputs["w"].zero_point.fill_(7)
+    inputs["w"].data.fill_(7 if inputs["w"].format.bits == 8 else 0x77)
+    out, plan = linear(program, HOPPER, **inputs)
+    assert plan["math"] == "decode" and not out.any()
 
 
 # ---- The ends of the arithmetic
@@ -124,7 +134,11 @@ def test_float_x_is_not_rounded_to_bf16(program, dtype, bits, m):
 @pytest.mark.parametrize(("x_power", "w_power"), [(122, -132), (-134, 122), (-55, -55), (58, 58), (-20, 115)])
 @pytest.mark.parametrize(
     ("x", "w"),
-    [(dtype, w) for dtype in (F32, BF16) for w in ("fp8", "int4", "mxfp8", "nvfp4", "int4_1x7")]
+    [
+        (dtype, w)
+        for dtype in (F32, BF16)
+        for w in ("fp8", "int4", "mxfp8", "nvfp4", "int4_1x7", "int4_1x32_bf16_zp", "int8_rows_zp")
+    ]
     + [
         ("fp8", "fp8"),
         ("fp8_e5m2", "fp8_e5m2"),
@@ -145,7 +159,9 @@ def test_tiny_and_huge_operands(program, x, w, x_power, w_power, m):
 
 
 @pytest.mark.parametrize("m", ROWS)
-@pytest.mark.parametrize("w", ["int4", "nf4", "mxfp8_e5m2", "mxint8", "mxfp6", "e4m3_1x256"])
+@pytest.mark.parametrize(
+    "w", ["int4", "nf4", "mxfp8_e5m2", "mxint8", "mxfp6", "e4m3_1x256", "int4_1x32_bf16_zp"]
+)
 def test_blocks_of_one_row_span_the_whole_range(program, w, m):
     """Each row of x meets one block only, so no larger one can hide its error."""
     generator = torch.Generator().manual_seed(0)
@@ -206,23 +222,23 @@ def test_int32_output_rounds_and_saturates(program, m):
 
 # ---- Planted bugs
 
-TILED = "csrc/cuda/gemm/gemm.cu"
+GEMM = "csrc/cuda/gemm/gemm.cu"
 BUGS = {
     "fragment": (
-        TILED,
+        GEMM,
         "vector_index(row, i % 2 * 2 + lane / 16)",
         "vector_index(row, i % 2 + lane / 16 * 2)",
     ),
-    "barrier": (TILED, "__syncthreads();  // This step has arrived", "// This step has arrived"),
-    "wait": (TILED, "ptx::wait_copies<kStages - 2>();", ""),
-    "short_wait": (TILED, "wait_copies<kStages - 2>", "wait_copies<kStages - 1>"),
-    "tail": (TILED, "chunk < chunks);", "chunk <= chunks);"),
+    "barrier": (GEMM, "__syncthreads();  // This step has arrived", "// This step has arrived"),
+    "wait": (GEMM, "ptx::wait_copies<kStages - 2>();", ""),
+    "short_wait": (GEMM, "wait_copies<kStages - 2>", "wait_copies<kStages - 1>"),
+    "tail": (GEMM, "chunk < chunks);", "chunk <= chunks);"),
 }
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_planted_bug_is_caught(program, bug):
     inputs = ProductCase("int8", "int8", (40, 70, 592)).inputs()
-    assert check(program, ADA, inputs)["kernel"] == "tiled"
+    assert check(program, ADA, inputs)["kernel"] == "gemm"
     with program.with_bug(bug, *BUGS[bug]) as broken, pytest.raises(AssertionError, match="wrong, first"):
         check(broken, ADA, inputs)

@@ -1,7 +1,7 @@
 // TensorRT-LLM's activation kernels. compat/trtllm/problems.h has the arithmetic.
 //
-// A thread block takes a row at a time, in the pieces of fused_row.cuh, and keeps it between finding its amax
-// and encoding it: in shared memory if it is aligned and fits, else in scratch.
+// A thread block takes a row at a time, in the pieces of row_function.cuh, and keeps it between finding its
+// amax and encoding it: in shared memory if it is aligned and fits, else in scratch.
 #include "compat/trtllm/cuda.h"
 
 #include <algorithm>
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kVectorThreads) trtllm_tensor_cast(const __gri
   store_bytes(p.data + v.first, static_cast<Word>(encode_each<kSize>(v.at, *p.scale)), v.count);
 }
 
-// `norm` is p's norm as fused_row.cuh takes it.
+// `norm` is p's norm as row_function.cuh takes it.
 template <class T, class Pieces>
 __device__ __forceinline__ void quantize_row(const RowCast& p, const FusedCast& norm, int64_t row,
                                              const Pieces& pieces) {

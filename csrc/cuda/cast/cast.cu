@@ -4,7 +4,9 @@
 namespace qk::cuda {
 
 int64_t scratch_bytes(const Cast& problem, const Device& device) {
-  return plan_cast(problem, info_of(device)).scratch_bytes;
+  const CastPlan plan = plan_cast(problem, info_of(device));
+  if (plan.kernel != CastPlan::Kernel::staged) return plan.scratch_bytes;
+  return plan.scratch_bytes + scratch_bytes(cast_of_rows(problem, nullptr), device);
 }
 
 void run(const Cast& problem, const Device& device, void* scratch) {
@@ -17,6 +19,10 @@ void run(const Cast& problem, const Device& device, void* scratch) {
       break;
     case CastPlan::Kernel::tiled:
       launch_tiled_cast(problem, plan, maxima, device);
+      break;
+    case CastPlan::Kernel::staged:
+      launch_transform(problem, static_cast<float*>(scratch), device);
+      run(cast_of_rows(problem, scratch), device, static_cast<char*>(scratch) + plan.scratch_bytes);
       break;
     case CastPlan::Kernel::general:
       launch_general_cast(problem, maxima, device);

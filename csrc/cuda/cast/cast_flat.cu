@@ -1,5 +1,5 @@
-// A cast that streams through x once: for blocks that fit a warp (MX, NVFP4, groups of 64 or 128), and for
-// one scale over the tensor.
+// A cast that reads x once, as one flat array of chunks: for blocks that fit a warp (MX, NVFP4, groups of 32
+// to 128), and for one scale over the tensor.
 //
 // The grid is resident. Thread t of T takes chunks t, t + T, t + 2T..., and always has the next two on their
 // way from memory while it works on one. Neighbouring lanes find their block's maximum by shuffles.
@@ -10,14 +10,17 @@
 namespace qk::cuda {
 namespace {
 
-// Those of qkernels.FORMATS that come here.
+// Those of qkernels.FORMATS that come here, and the 4-bit float that is most often rotated.
 using Formats = FormatList<
-    FixedFormat<element_index("int8"), ScaleKind::fp32>, FixedFormat<element_index("e4m3"), ScaleKind::fp32>,
-    FixedFormat<element_index("int4"), ScaleKind::fp32>, FixedFormat<element_index("nf4"), ScaleKind::fp32>,
-    FixedFormat<element_index("int8"), ScaleKind::e8m0>, FixedFormat<element_index("e4m3"), ScaleKind::e8m0>,
-    FixedFormat<element_index("e5m2"), ScaleKind::e8m0>, FixedFormat<element_index("e3m2"), ScaleKind::e8m0>,
-    FixedFormat<element_index("e2m3"), ScaleKind::e8m0>, FixedFormat<element_index("e2m1"), ScaleKind::e8m0>,
-    FixedFormat<element_index("e2m1"), ScaleKind::e4m3>>;
+    FixedFormat<element_row("int8"), scale_row("fp32")>, FixedFormat<element_row("e4m3"), scale_row("fp32")>,
+    FixedFormat<element_row("int4"), scale_row("fp32")>, FixedFormat<element_row("nf4"), scale_row("fp32")>,
+    FixedFormat<element_row("int8"), scale_row("e8m0")>, FixedFormat<element_row("e4m3"), scale_row("e8m0")>,
+    FixedFormat<element_row("e5m2"), scale_row("e8m0")>, FixedFormat<element_row("e3m2"), scale_row("e8m0")>,
+    FixedFormat<element_row("e2m3"), scale_row("e8m0")>, FixedFormat<element_row("e2m1"), scale_row("e8m0")>,
+    FixedFormat<element_row("e2m1"), scale_row("e4m3")>, FixedFormat<element_row("int8"), scale_row("fp16")>,
+    FixedFormat<element_row("int4"), scale_row("fp16")>,
+    FixedFormat<element_row("int4"), scale_row("fp16"), Transform::none, true>,
+    FixedFormat<element_row("e2m1"), scale_row("e8m0"), Transform::smooth_and_rotate>>;
 
 struct Flat {
   int64_t chunks;
@@ -42,10 +45,10 @@ __global__ void __launch_bounds__(kCastThreads, kFlatBlocksPerSm)
   RawChunk ahead[2] = {fetch(chunk), fetch(chunk + stride)};
 
   load_codebook(cast.layout.element);
-  const int32_t tensor_amax = gather_maxima(flat.maxima, flat.maxima_before);
-  const float global = make_global_scale(cast, tensor_amax);
-  Scale scale(flat.scope == Scope::tensor ? make_scale(cast, 0, tensor_amax, global, is_first_thread())
-                                            : 1.0f);
+  const Range tensor = gather_range(flat.maxima, flat.maxima_before, cast);
+  const float global = make_global_scale(cast, tensor.above);
+  Scale scale =
+      flat.scope == Scope::tensor ? make_scale(cast, 0, tensor, global, is_first_thread()) : Scale(1.0f);
   int32_t seen = 0;
   // A warp leaves together, for the shuffles' sake. Lanes past the end hold zeros, in blocks of their own.
   while (chunk - lane < flat.chunks) {
@@ -55,11 +58,11 @@ __global__ void __launch_bounds__(kCastThreads, kFlatBlocksPerSm)
       ChunkFloats<T> values = values_of<T>(ahead[turn], chunk, cast, flat.row_chunks);
       ahead[turn] = fetch(chunk + 2 * stride);
       const Magnitude own = magnitude_of(values, cast);
-      const int32_t amax = reduce_lanes(own.amax, flat.lanes, Max{});
+      const Range range = lanes_range(own.range, flat.lanes, cast);
       if (chunk >= flat.chunks) continue;
       if (flat.scope == Scope::lanes) {
         const bool leads = (lane & (flat.lanes - 1)) == 0;
-        scale = Scale(make_scale(cast, chunk >> flat.lanes_log2, amax, global, leads));
+        scale = make_scale(cast, chunk >> flat.lanes_log2, range, global, leads);
       }
       seen = max_of(seen, own.peak);
       emit<T>(values, own.peak, scale, chunk, cast, flat.interleave);
@@ -78,16 +81,16 @@ void launch_flat_cast(const Cast& cast, const CastPlan& plan, int32_t* maxima, c
     using T = decltype(type);
     const int64_t row_chunks = cast.layout.cols / kChunkSize<T>;
     const Flat flat{cast.layout.rows * row_chunks,
-                        Divider(row_chunks),
-                        interleave_of(cast),
-                        plan.scope,
-                        plan.team,
-                        __builtin_ctz(plan.team),
-                        maxima,
-                        plan.maxima_before,
-                        plan.check_after};
-    launch("cast_flat", cast_flat<T, decltype(format)>, {plan.blocks, kCastThreads, kCastSharedBytes},
-           device, cast, flat);
+                    Divider(row_chunks),
+                    interleave_of(cast),
+                    plan.scope,
+                    plan.team,
+                    __builtin_ctz(plan.team),
+                    maxima,
+                    plan.maxima_before,
+                    plan.check_after};
+    launch("cast_flat", cast_flat<T, decltype(format)>, {plan.blocks, kCastThreads, kCastSharedBytes}, device,
+           cast, flat);
   });
 }
 

@@ -1,7 +1,8 @@
 // A cast of any shape, block and alignment, in three kernels: maxima, scales, codes.
 //
 // Scratch has a word for each block, which holds first its largest magnitude and then its multiplier, and
-// after those a word for the tensor's largest magnitude.
+// after those a word for the tensor's largest magnitude. With zero points the first words hold the upper ends
+// of the ranges, and as many follow that hold first the lower ends and then the zero points.
 #include "cuda/cast/codec.cuh"
 #include "cuda/cast/kernels.h"
 #include "cuda/common/divider.h"
@@ -10,21 +11,18 @@ namespace qk::cuda {
 namespace {
 
 constexpr int kTurns = 16;  // Elements for each thread of block_maxima.
-constexpr int kGroup = 4;   // Codes that fill whole bytes at every width.
-
-__device__ __forceinline__ int64_t thread_in_grid() {
-  return int64_t{blockIdx.x} * kCastThreads + threadIdx.x;
-}
 
 // Most maxima change nothing. Looking first keeps them from queueing at one address.
 __device__ __forceinline__ void raise_to(int32_t* maximum, int32_t value) {
   if (value > *static_cast<volatile int32_t*>(maximum)) atomicMax(maximum, value);
 }
 
+// With zero points it runs twice, for the values whose sign bit is `sign`. A NaN counts for both.
+//
 // A warp reads a stretch of 32 * kTurns elements. A lane reports its maximum when it crosses into another
 // block, and lanes that end in the same one report together.
 __global__ void __launch_bounds__(kCastThreads)
-    block_maxima(const __grid_constant__ Cast cast, const __grid_constant__ BlockFinder finder,
+    block_maxima(const __grid_constant__ Cast cast, const __grid_constant__ BlockFinder finder, int32_t sign,
                  int32_t* maxima, int32_t* tensor_maximum) {
   const int lane = threadIdx.x % kWarpSize;
   const int64_t count = cast.layout.rows * cast.layout.cols,
@@ -47,7 +45,8 @@ __global__ void __launch_bounds__(kCastThreads)
     }
     if (cast.smooth != nullptr) values[turn] /= cast.smooth[finder.cols().remainder(index(turn))];
     const int32_t magnitude = magnitude_bits(values[turn]);
-    if (magnitude <= kInfBits || nan_spoils_block(cast)) amax = max_of(amax, magnitude);
+    const bool on_side = !cast.layout.has_zero_point || (bits_of(values[turn]) & kSignBit) == sign;
+    if (magnitude > kInfBits ? nan_spoils_block(cast) : on_side) amax = max_of(amax, magnitude);
     overall = max_of(overall, magnitude);
   }
   const bool with_first = block == __shfl_sync(kFullWarp, block, 0);
@@ -63,49 +62,47 @@ __global__ void __launch_bounds__(kCastThreads)
     block_scales(const __grid_constant__ Cast cast, int32_t* scratch, int64_t blocks) {
   const float global = make_global_scale(cast, scratch[blocks]);
   const int64_t block = thread_in_grid();
-  if (block < blocks) scratch[block] = bits_of(make_scale(cast, block, scratch[block], global, true));
+  if (block >= blocks) return;
+  int32_t* lower = scratch + blocks + 1;
+  const Range range{scratch[block], cast.layout.has_zero_point ? lower[block] : 0};
+  const Scale scale = make_scale(cast, block, range, global, true);
+  scratch[block] = bits_of(scale.multiplier);
+  if (cast.layout.has_zero_point) lower[block] = bits_of(scale.zero_point);
 }
 
-// A thread takes four neighbours in a row, so no two threads share a byte of codes.
+// A thread takes eight neighbours in a row, so no two threads share a byte of codes.
 __global__ void __launch_bounds__(kCastThreads)
     cast_general(const __grid_constant__ Cast cast, const __grid_constant__ BlockFinder finder,
-                 Divider row_groups, const int32_t* multipliers) {
+                 Divider row_octets, const int32_t* multipliers, const int32_t* zero_points) {
   const Layout& layout = cast.layout;
   load_codebook(layout.element);
-  const int64_t row = row_groups.quotient(thread_in_grid());
+  const int64_t row = row_octets.quotient(thread_in_grid());
   if (row >= layout.rows) return;
-  const int64_t group = thread_in_grid() - row * row_groups.divisor(), first = group * kGroup;
-  const int count = static_cast<int>(min_of(layout.cols - first, int64_t{kGroup}));
+  const int64_t octet = thread_in_grid() - row * row_octets.divisor(), first = octet * kOctet;
+  const int count = static_cast<int>(min_of(layout.cols - first, int64_t{kOctet})),
+            bits = layout.element.bits;
 
-  Floats<kGroup> values, scales;
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) {
-    const int64_t col = first + min_of(i, count - 1);
-    values.at[i] = load_float(cast.x, row * layout.cols + col);
-    scales.at[i] = bit_cast<float>(multipliers[finder.at(row, col)]);
+  uint64_t codes = 0;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    const int64_t index = row * layout.cols + first + i, block = finder.at(row, first + i);
+    const float scale = bit_cast<float>(multipliers[block]);
+    const float zero_point = layout.has_zero_point ? bit_cast<float>(zero_points[block]) : 0.0f;
+    float quotient = load_float(cast.x, index);
+    if (cast.smooth != nullptr) quotient /= cast.smooth[first + i];
+    quotient /= divisor(scale);
+    with_codec(layout, [&](auto codec) {
+      if (cast.values != nullptr) {
+        const float element =
+            quotient != quotient ? quotient : round_to<codec.value>(quotient, zero_point, layout.element);
+        store_float(cast.values, cast.x.dtype, index, scaled_value(element, scale, cast.x.dtype));
+      } else if (scale == scale) {
+        codes |= static_cast<uint64_t>(encode<codec.value>(quotient, zero_point, layout.element)) << i * bits;
+      }
+    });
   }
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) {
-    if (cast.smooth != nullptr) values.at[i] /= cast.smooth[first + min_of(i, count - 1)];
-    values.at[i] /= divisor(scales.at[i]);
-  }
-
-  if (cast.values != nullptr) {
-    round_all(values, kNanBits, layout.element);
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      const float value = scaled_value(values.at[i], scales.at[i], cast.x.dtype);
-      if (i < count) store_float(cast.values, cast.x.dtype, row * layout.cols + first + i, value);
-    }
-    return;
-  }
-  const int bits = layout.element.bits;
-  uint32_t codes = encode_all(values, layout.element).words[0];
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) {
-    if (i >= count || scales.at[i] != scales.at[i]) codes &= ~(((1u << bits) - 1) << i * bits);
-  }
-  uint8_t* target = cast.out.data + row * layout.row_bytes + group * (kGroup * bits / 8);
+  if (cast.values != nullptr) return;
+  uint8_t* target = cast.out.data + row * layout.row_bytes + octet * bits;
   const int bytes = static_cast<int>(packed_bytes(count, bits));
   for (int i = 0; i < bytes; ++i) target[i] = static_cast<uint8_t>(codes >> 8 * i);
 }
@@ -114,21 +111,25 @@ __global__ void __launch_bounds__(kCastThreads)
 
 void launch_general_cast(const Cast& cast, int32_t* scratch, const Device& device) {
   const Layout& layout = cast.layout;
-  const int64_t count = layout.rows * layout.cols, blocks = layout.row_blocks * layout.col_blocks;
+  const int64_t count = layout.rows * layout.cols, blocks = layout.blocks();
+  const int ends = layout.has_zero_point ? 2 : 1;
+  int32_t* lower = scratch + blocks + 1;
   const auto shape = [](int64_t threads) {
     return LaunchShape{ceil_div(threads, kCastThreads), kCastThreads, kCastSharedBytes};
   };
-  zero(scratch, 4 * (blocks + 1), device);
+  zero(scratch, 4 * (ends * blocks + 1), device);
   if (count != 0 && (scales_need_values(cast) || nan_spoils_block(cast))) {
-    launch("block_maxima", block_maxima, shape(round_up(ceil_div(count, kTurns), kWarpSize)), device, cast,
-           BlockFinder(layout), scratch, scratch + blocks);
+    for (int end = 0; end < ends; ++end) {
+      launch("block_maxima", block_maxima, shape(round_up(ceil_div(count, kTurns), kWarpSize)), device, cast,
+             BlockFinder(layout), end == 0 ? 0 : kSignBit, end == 0 ? scratch : lower, scratch + blocks);
+    }
   }
   // Even without a block there may be a tensor scale to store.
   launch("block_scales", block_scales, shape(max_of(blocks, int64_t{1})), device, cast, scratch, blocks);
   if (count == 0) return;
-  const int64_t row_groups = ceil_div(layout.cols, kGroup);
-  launch("cast_general", cast_general, shape(layout.rows * row_groups), device, cast, BlockFinder(layout),
-         Divider(row_groups), scratch);
+  const int64_t row_octets = ceil_div(layout.cols, kOctet);
+  launch("cast_general", cast_general, shape(layout.rows * row_octets), device, cast, BlockFinder(layout),
+         Divider(row_octets), scratch, lower);
 }
 
 }  // namespace qk::cuda

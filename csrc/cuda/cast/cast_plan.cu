@@ -37,9 +37,14 @@ CastPlan plan_cast(const Cast& cast, const DeviceInfo& gpu) {
   const int64_t scales = layout.row_blocks * layout.col_blocks;
   const int64_t block_chunks = layout.block_rows * layout.block_cols / size;
   const bool given = cast.given.data != nullptr, two_level = layout.scale.is_two_level();
+  const int ends = layout.has_zero_point ? 2 : 1;  // Of a range.
 
   CastPlan general;
-  general.scratch_bytes = 4 * (scales + 1);
+  general.scratch_bytes = 4 * (ends * scales + 1);
+  if (cast.rotate > 1 && layout.rows * layout.cols != 0) {
+    general.kernel = CastPlan::Kernel::staged;
+    general.scratch_bytes = round_up(4 * layout.rows * layout.cols, 64);
+  }
   if (chunks == 0 || layout.cols % size != 0 || layout.block_cols % size != 0 ||
       !all_aligned({cast.x.data, cast.smooth, cast.out.data, cast.values})) {
     return general;
@@ -63,16 +68,26 @@ CastPlan plan_cast(const Cast& cast, const DeviceInfo& gpu) {
   } else {
     // A few huge blocks would leave most of the GPU idle, and the tiled kernel counts chunks in 32 bits.
     if (block_chunks > (scales < gpu.multiprocessors ? 16 * kTeamChunks : 1 << 30)) return general;
+    // A rotated run must lie in one block, and in neighbouring lanes of its team.
+    if (layout.block_cols % cast.rotate != 0) return general;
+    const int run_lanes = static_cast<int>(ceil_div(cast.rotate, size));
     // A thread takes as many chunks as it can hold, unless the GPU has threads to spare.
     const int64_t spare = gpu.multiprocessors * int64_t{kCastThreads} / scales;
     const int64_t wanted = std::max(ceil_div(block_chunks, kHeldChunks), std::min(block_chunks, spare));
     plan.kernel = CastPlan::Kernel::tiled;
-    plan.team = power_of_two(wanted, 1, kCastThreads);
+    plan.team = power_of_two(wanted, run_lanes, kCastThreads);
     plan.threads = std::max(plan.team, kCastThreads / 2);  // Teams in one thread block wait for each other.
     plan.blocks = ceil_div(scales, plan.threads / plan.team);
   }
-  plan.scratch_bytes = plan.maxima_before != 0 || plan.check_after ? 4 * resident : 0;
+  plan.scratch_bytes = plan.maxima_before != 0 || plan.check_after ? 4 * ends * resident : 0;
   return plan;
+}
+
+Cast cast_of_rows(Cast cast, const void* rows) {
+  cast.x = {rows, DType::float32};
+  cast.smooth = nullptr;
+  cast.rotate = 1;
+  return cast;
 }
 
 FusedPlan plan_fused(const FusedCast& fused, const DeviceInfo& gpu) {
@@ -114,11 +129,17 @@ FusedPlan plan_fused(const FusedCast& fused, const DeviceInfo& gpu) {
   return plan;
 }
 
-bool dequantizes_by_vectors(const Dequantize& problem) {
-  const Layout& layout = problem.q.layout;
-  const int64_t size = 16 / size_of(problem.out_dtype);
-  return layout.cols % size == 0 && layout.block_cols % size == 0 && is_aligned(problem.q.data, 8) &&
-         is_aligned(problem.out, 16);
+bool dequantizes_by_vectors(const Quantized& q, const void* out, DType out_dtype) {
+  const Layout& layout = q.layout;
+  const int64_t size = 16 / size_of(out_dtype);
+  return layout.rows > 0 && layout.cols % size == 0 && layout.block_cols % size == 0 &&
+         layout.cols % codes_per_group(layout.element.bits) == 0 && is_aligned(q.data, 8) &&
+         is_aligned(out, 16);
+}
+
+bool rotates_by_chunks(const Hadamard& problem) {
+  return problem.count * size_of(problem.x.dtype) % kChunkBytes == 0 &&
+         all_aligned({problem.x.data, problem.out});
 }
 
 }  // namespace qk::cuda

@@ -1,4 +1,5 @@
-// A cast in which a team of 1 to 256 threads owns each block: for rows, tiles, and groups with a short tail.
+// A cast in which a team (see reduce.cuh) of 1 to 256 threads owns each block: for rows, tiles, and groups
+// with a short tail.
 //
 // A block's chunks are numbered row by row, and member m of a team of n takes m, m + n, m + 2n... It loads
 // four at once and keeps them in registers while the team agrees on the scale, so a block of up to 32 KB is
@@ -11,10 +12,11 @@
 namespace qk::cuda {
 namespace {
 
-using Formats = FormatList<FixedFormat<element_index("int8"), ScaleKind::fp32>,
-                           FixedFormat<element_index("e4m3"), ScaleKind::fp32>,
-                           FixedFormat<element_index("int8"), ScaleKind::fp32, true>,
-                           FixedFormat<element_index("e5m2"), ScaleKind::fp32>>;
+using Formats = FormatList<FixedFormat<element_row("int8"), scale_row("fp32")>,
+                           FixedFormat<element_row("e4m3"), scale_row("fp32")>,
+                           FixedFormat<element_row("int8"), scale_row("fp32"), Transform::smooth>,
+                           FixedFormat<element_row("int8"), scale_row("fp32"), Transform::smooth_and_rotate>,
+                           FixedFormat<element_row("e5m2"), scale_row("fp32")>>;
 
 struct Teams {
   int size, size_log2;
@@ -73,7 +75,7 @@ struct Batch {
 };
 
 template <class T, class Format>
-__global__ void __launch_bounds__(kCastThreads, Format::kMaySmooth ? 2 : 3)
+__global__ void __launch_bounds__(kCastThreads, Format::kTransform == Transform::none ? 3 : 2)
     cast_tiled(const __grid_constant__ Cast problem, const __grid_constant__ Teams teams) {
   const Cast& cast = Format::fix(problem);
   const int64_t block = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> teams.size_log2;
@@ -81,33 +83,40 @@ __global__ void __launch_bounds__(kCastThreads, Format::kMaySmooth ? 2 : 3)
   load_codebook(cast.layout.element);
   const float global = make_global_scale(cast, gather_maxima(teams.maxima, teams.maxima_before));
 
+  // Rotating takes shuffles, so a thread goes through it even for a chunk that is outside.
+  const bool in_step = cast.rotate > 1;
+  const auto values_at = [&](const RawChunk& raw, int64_t chunk) {
+    return values_of<T>(raw, in_step ? max_of(chunk, int64_t{0}) : chunk, cast, teams.row_chunks);
+  };
+
   Batch batch;
-  Magnitude own{0, 0};
+  Magnitude own{};
   int index = 0;
   do {
     batch.load(cast.x.data, tile, index, teams.interleave);
 #pragma unroll
     for (int i = 0; i < kHeldChunks; ++i) {
-      // Only smoothing needs the chunk's number, and only it could make something of the zeros outside.
-      const int64_t chunk = cast.smooth != nullptr ? tile.chunk(index * kHeldChunks + i) : 0;
-      if (chunk < 0) continue;
-      const Magnitude next = magnitude_of(values_of<T>(batch.held[i], chunk, cast, teams.row_chunks), cast);
-      own = larger(own, next);
+      // Only transforms need the chunk's number, and only they could make something of the zeros outside.
+      const int64_t chunk = cast.transforms() ? tile.chunk(index * kHeldChunks + i) : 0;
+      if (chunk < 0 && !in_step) continue;
+      const Magnitude next = magnitude_of(values_at(batch.held[i], chunk), cast);
+      if (chunk >= 0) own = larger(own, next);
     }
   } while (++index < teams.batches);
 
-  const int32_t amax = team_max(own.amax, teams.size);
-  if (!tile.exists()) return;
-  const Scale scale(make_scale(cast, block, amax, global, (threadIdx.x & (teams.size - 1)) == 0));
+  const Range range = team_range(own.range, teams.size, cast);
+  if (!tile.exists() && !in_step) return;
+  const bool leads = (threadIdx.x & (teams.size - 1)) == 0;
+  const Scale scale = tile.exists() ? make_scale(cast, block, range, global, leads) : Scale(1.0f);
 
   while (--index >= 0) {
     if (index != teams.batches - 1) batch.load(cast.x.data, tile, index, teams.interleave);
 #pragma unroll 1
     for (int i = 0; i < kHeldChunks; ++i, batch.drop_first()) {
       const int64_t chunk = tile.chunk(index * kHeldChunks + i);
-      if (chunk < 0) continue;
-      ChunkFloats<T> values = values_of<T>(batch.held[0], chunk, cast, teams.row_chunks);
-      emit<T>(values, own.peak, scale, chunk, cast, teams.interleave);
+      if (chunk < 0 && !in_step) continue;
+      ChunkFloats<T> values = values_at(batch.held[0], chunk);
+      if (chunk >= 0) emit<T>(values, own.peak, scale, chunk, cast, teams.interleave);
     }
   }
 }
@@ -120,12 +129,17 @@ void launch_tiled_cast(const Cast& cast, const CastPlan& plan, const int32_t* ma
     const Layout& layout = cast.layout;
     const int64_t width = layout.block_cols / kChunkSize<T>;
     const int batches = static_cast<int>(ceil_div(layout.block_rows * width, plan.team * kHeldChunks));
-    const Teams teams{
-        plan.team,         __builtin_ctz(plan.team),   batches,        Divider(layout.cols / kChunkSize<T>),
-        Divider(width),    Divider(layout.col_blocks), interleave_of(cast), maxima,
-        plan.maxima_before};
-    launch("cast_tiled", cast_tiled<T, decltype(format)>, {plan.blocks, plan.threads, kCastSharedBytes}, device,
-           cast, teams);
+    const Teams teams{plan.team,
+                      __builtin_ctz(plan.team),
+                      batches,
+                      Divider(layout.cols / kChunkSize<T>),
+                      Divider(width),
+                      Divider(layout.col_blocks),
+                      interleave_of(cast),
+                      maxima,
+                      plan.maxima_before};
+    launch("cast_tiled", cast_tiled<T, decltype(format)>, {plan.blocks, plan.threads, kCastSharedBytes},
+           device, cast, teams);
   });
 }
 

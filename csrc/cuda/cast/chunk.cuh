@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/cast/codec.cuh"
+#include "cuda/cast/rotate.cuh"
 #include "cuda/common/divider.h"
 
 namespace qk::cuda {
@@ -22,7 +23,7 @@ struct RawChunk {
 // Which two 16-byte vectors make a chunk.
 //
 // Adjacent ones, unless `paired`: then chunks 2i and 2i + 1 take their four vectors in turn. The L1 cache
-// joins the two loads of a sector, but not the two stores, so fake quantization weaves to store whole
+// joins the two loads of a sector, but not the two stores, so fake quantization interleaves to store whole
 // sectors.
 struct Interleave {
   int paired;
@@ -33,8 +34,7 @@ struct Interleave {
 
 inline Interleave interleave_of(const Cast& cast) {
   const int64_t pair = 2 * kChunkBytes / size_of(cast.x.dtype);
-  return {cast.values != nullptr && cast.smooth == nullptr && cast.layout.cols % pair == 0 &&
-          cast.layout.block_cols % pair == 0};
+  return {cast.values != nullptr && cast.layout.cols % pair == 0 && cast.layout.block_cols % pair == 0};
 }
 
 __device__ __forceinline__ RawChunk load_chunk(const void* data, int64_t chunk, Interleave interleave = {}) {
@@ -74,7 +74,8 @@ __device__ __forceinline__ Floats<N> load_floats(const void* data, int64_t index
   return values;
 }
 
-// What is to be quantized of a chunk: its values, smoothed if the cast says so.
+// What is to be quantized of a chunk: its values, smoothed and rotated if the cast says so. In a cast that
+// rotates, the whole warp must call it, with chunks as rotate() wants them.
 template <class T>
 __device__ __forceinline__ ChunkFloats<T> values_of(const RawChunk& raw, int64_t chunk, const Cast& cast,
                                                     const Divider& row_chunks) {
@@ -88,6 +89,7 @@ __device__ __forceinline__ ChunkFloats<T> values_of(const RawChunk& raw, int64_t
       for (int j = 0; j < 4; ++j) values.at[i + j] /= factors.at[j];
     }
   }
+  if (cast.rotate > 1) rotate(values, chunk, cast.rotate);
   return values;
 }
 
@@ -101,13 +103,12 @@ __device__ __forceinline__ void store_codes(uint8_t* data, int64_t chunk, const 
     *reinterpret_cast<uint4*>(target) = make_uint4(words[0], words[1], words[2], words[3]);
   } else if constexpr (kBytes == 8) {
     *reinterpret_cast<uint2*>(target) = make_uint2(words[0], words[1]);
-  } else if constexpr (kBytes % 4 == 0) {
-#pragma unroll
-    for (int i = 0; i < kBytes / 4; ++i) reinterpret_cast<uint32_t*>(target)[i] = words[i];
   } else {
+    using Unit =
+        std::conditional_t<kBytes % 4 == 0, uint32_t, std::conditional_t<kBytes % 2 == 0, uint16_t, uint8_t>>;
 #pragma unroll
-    for (int i = 0; i < kBytes / 2; ++i) {
-      reinterpret_cast<uint16_t*>(target)[i] = static_cast<uint16_t>(words[i / 2] >> i % 2 * 16);
+    for (int byte = 0; byte < kBytes; byte += sizeof(Unit)) {
+      *reinterpret_cast<Unit*>(target + byte) = static_cast<Unit>(words[byte / 4] >> byte % 4 * 8);
     }
   }
 }
@@ -116,12 +117,10 @@ __device__ __forceinline__ void store_codes(uint8_t* data, int64_t chunk, const 
 template <int N>
 __device__ __forceinline__ void emit_codes(const Floats<N>& quotients, const Scale& scale, int64_t chunk,
                                            const Cast& cast) {
-  const Element& e = cast.layout.element;
   Packed<N> packed{};
-  if (scale.multiplier == scale.multiplier) packed = encode_all(quotients, e);
-  if (e.bits == 8) return store_codes<8>(cast.out.data, chunk, packed);
-  if (e.bits == 4) return store_codes<4>(cast.out.data, chunk, packed);
-  store_codes<6>(cast.out.data, chunk, packed);
+  if (scale.multiplier == scale.multiplier) packed = encode_all(quotients, scale.zero_point, cast.layout);
+  with_bits(cast.layout.element.bits,
+            [&](auto bits) { store_codes<bits.value>(cast.out.data, chunk, packed); });
 }
 
 // Stores a chunk's codes, or the values that they stand for.
@@ -130,12 +129,14 @@ __device__ __forceinline__ void emit(ChunkFloats<T>& values, int32_t peak, const
                                      const Cast& cast, Interleave interleave) {
   divide(values, scale, peak, cast.layout.scale);
   if (cast.values == nullptr) return emit_codes(values, scale, chunk, cast);
-  round_all(values, peak, cast.layout.element);
+  round_all(values, peak, scale.zero_point, cast.layout);
 #pragma unroll
   for (int i = 0; i < kChunkSize<T>; ++i) values.at[i] *= scale.multiplier;
-  // Twice the largest element covers an integer's extra negative code. Nearly every block passes.
+  // Twice the largest element covers an integer's extra negative code, and a given zero point may be any
+  // int8. Nearly every block passes.
   constexpr float kLimit = finite_max(kDTypeOf<T>);
-  if (2.0f * cast.layout.element.max * scale.multiplier > kLimit) {
+  const float reach = cast.layout.has_zero_point ? 256.0f : 2.0f * cast.layout.element.max;
+  if (reach * scale.multiplier > kLimit) {
 #pragma unroll
     for (int i = 0; i < kChunkSize<T>; ++i) values.at[i] = clamp(values.at[i], -kLimit, kLimit);
   }

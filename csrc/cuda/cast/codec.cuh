@@ -13,13 +13,15 @@ struct Floats {
   float at[N];
 };
 
-// Both as magnitude_bits(). `peak` always counts NaN; `amax` is what make_scale() wants.
+// `peak` is the largest of magnitude_bits(), and unlike `range` always counts NaN.
 struct Magnitude {
-  int32_t peak, amax;
+  int32_t peak;
+  Range range;
 };
 
 __device__ __forceinline__ Magnitude larger(Magnitude a, Magnitude b) {
-  return {max_of(a.peak, b.peak), max_of(a.amax, b.amax)};
+  return {max_of(a.peak, b.peak),
+          {max_of(a.range.above, b.range.above), max_of(a.range.below, b.range.below)}};
 }
 
 template <int N>
@@ -28,26 +30,37 @@ __device__ __forceinline__ Magnitude magnitude_of(const Floats<N>& values, const
   // of the work to the FMA pipe, which is twice as wide as the integer one.
   float largest = 0.0f, sum = 0.0f;
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    largest = fmaxf(largest, fabsf(values.at[i]));
-    sum += fabsf(values.at[i]);
+  for (int i = 0; i < N; ++i) sum += fabsf(values.at[i]);
+  if (cast.layout.has_zero_point) {
+    float least = 0.0f;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      largest = fmaxf(largest, values.at[i]);
+      least = fminf(least, values.at[i]);
+    }
+    const Range range{magnitude_bits(largest), magnitude_bits(least)};
+    if (sum == sum) return {max_of(range.above, range.below), range};
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) largest = fmaxf(largest, fabsf(values.at[i]));
+    if (sum == sum) return {bits_of(largest), {bits_of(largest), 0}};
   }
-  if (sum == sum) return {bits_of(largest), bits_of(largest)};
-  if (nan_spoils_block(cast)) return {kNanBits, kNanBits};
+  if (nan_spoils_block(cast)) return {kNanBits, {kNanBits, 0}};
+  // The scale is given, and only one of two levels still needs the largest magnitude.
   largest = 0.0f;  // Again, as fmaxf need not skip a signalling NaN.
 #pragma unroll
   for (int i = 0; i < N; ++i) largest = max_of(fabsf(values.at[i]), largest);
-  return {kNanBits, bits_of(largest)};
+  return {kNanBits, {bits_of(largest), 0}};
 }
 
 template <int N>
 __device__ __forceinline__ void divide(Floats<N>& values, const Scale& scale, int32_t peak,
-                                       const ScaleType& kind) {
+                                       const ScaleType& type) {
   if (scale.must_prepare(peak)) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values.at[i] = scale.prepare(values.at[i]);
   }
-  if (kind.is_power_of_two()) {  // The reciprocal of a power of two is exact.
+  if (type.is_power_of_two()) {  // The reciprocal of a power of two is exact.
 #pragma unroll
     for (int i = 0; i < N; ++i) values.at[i] *= scale.reciprocal;
   } else {
@@ -88,28 +101,36 @@ __device__ __forceinline__ int32_t encode_small_float(float quotient, const Elem
   return e.nan_code != 0 && quotient != quotient ? e.nan_code : code;
 }
 
-template <ElementKind kKind>
-__device__ __forceinline__ int32_t encode(float quotient, const Element& e) {
-  if constexpr (kKind == ElementKind::integer) return encode_integer(quotient, e);
-  if constexpr (kKind == ElementKind::floating) return encode_small_float(quotient, e);
-  if constexpr (kKind == ElementKind::codebook) return nearest_entry(quotient);
+// The ways to round a quotient. `offset` is an integer with a zero point.
+enum class Codec { integer, offset, floating, codebook };
+
+template <Codec kCodec>
+__device__ __forceinline__ int32_t encode(float quotient, float zero_point, const Element& e) {
+  if constexpr (kCodec == Codec::integer) return encode_integer(quotient, e);
+  if constexpr (kCodec == Codec::offset) return encode_integer(quotient, zero_point, e);
+  if constexpr (kCodec == Codec::floating) return encode_small_float(quotient, e);
+  if constexpr (kCodec == Codec::codebook) return nearest_entry(quotient);
 }
 
-template <ElementKind kKind>
-__device__ __forceinline__ float round_to(float quotient, const Element& e) {
-  if constexpr (kKind == ElementKind::integer) return round_integer(quotient, e);
-  if constexpr (kKind == ElementKind::floating) return copysignf(round_magnitude(quotient, e), quotient);
-  if constexpr (kKind == ElementKind::codebook) {
+// The nearest element, less the zero point.
+template <Codec kCodec>
+__device__ __forceinline__ float round_to(float quotient, float zero_point, const Element& e) {
+  if constexpr (kCodec == Codec::integer) return round_integer(quotient, e);
+  if constexpr (kCodec == Codec::offset) return round_integer(quotient, zero_point, e);
+  if constexpr (kCodec == Codec::floating) return copysignf(round_magnitude(quotient, e), quotient);
+  if constexpr (kCodec == Codec::codebook) {
     return shared_memory<CastShared>()->entries[nearest_entry(quotient)];
   }
 }
 
-// Calls `f` with the element's kind as a constant.
+// Calls `f` with the layout's codec as a constant.
 template <class F>
-__device__ __forceinline__ void with_kind(const Element& e, F f) {
-  if (e.kind == ElementKind::integer) return f(std::integral_constant<ElementKind, ElementKind::integer>{});
-  if (e.kind == ElementKind::floating) return f(std::integral_constant<ElementKind, ElementKind::floating>{});
-  return f(std::integral_constant<ElementKind, ElementKind::codebook>{});
+__device__ __forceinline__ void with_codec(const Layout& layout, F f) {
+  const ElementKind kind = layout.element.kind;
+  if (layout.has_zero_point) return f(std::integral_constant<Codec, Codec::offset>{});
+  if (kind == ElementKind::integer) return f(std::integral_constant<Codec, Codec::integer>{});
+  if (kind == ElementKind::floating) return f(std::integral_constant<Codec, Codec::floating>{});
+  return f(std::integral_constant<Codec, Codec::codebook>{});
 }
 
 // ---- FP8 in hardware, from sm_89: `cvt.rn.satfinite` rounds ties to even, saturates Inf and keeps NaN
@@ -151,7 +172,9 @@ __device__ __forceinline__ Packed<N> pack_codes(const int32_t (&codes)[N]) {
 
 // A NaN gets the NaN code. Without one it gets any, as its block is to be zeroed.
 template <int N>
-__device__ __forceinline__ Packed<N> encode_all(const Floats<N>& quotients, const Element& e) {
+__device__ __forceinline__ Packed<N> encode_all(const Floats<N>& quotients, float zero_point,
+                                                const Layout& layout) {
+  const Element& e = layout.element;
   Packed<N> packed{};
   const auto convert = [&](auto type) {
 #pragma unroll
@@ -164,16 +187,19 @@ __device__ __forceinline__ Packed<N> encode_all(const Floats<N>& quotients, cons
   if (with_hardware_fp8(e, convert)) return packed;
 
   int32_t codes[N];
-  with_kind(e, [&](auto kind) {
+  with_codec(layout, [&](auto codec) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) codes[i] = encode<kind.value>(quotients.at[i], e);
+    for (int i = 0; i < N; ++i) codes[i] = encode<codec.value>(quotients.at[i], zero_point, e);
   });
-  return e.bits == 8 ? pack_codes<8>(codes) : e.bits == 4 ? pack_codes<4>(codes) : pack_codes<6>(codes);
+  return with_bits(e.bits, [&](auto bits) { return pack_codes<bits.value>(codes); });
 }
 
-// Replaces each quotient with its nearest element, and leaves NaN, which `peak` says whether to look for.
+// Replaces each quotient with its nearest element less the zero point, and leaves NaN, which `peak` says
+// whether to look for.
 template <int N>
-__device__ __forceinline__ void round_all(Floats<N>& quotients, int32_t peak, const Element& e) {
+__device__ __forceinline__ void round_all(Floats<N>& quotients, int32_t peak, float zero_point,
+                                          const Layout& layout) {
+  const Element& e = layout.element;
   const auto convert = [&](auto type) {
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
@@ -191,19 +217,14 @@ __device__ __forceinline__ void round_all(Floats<N>& quotients, int32_t peak, co
 #pragma unroll
     for (int i = 0; i < N; ++i) nans |= uint32_t{quotients.at[i] != quotients.at[i]} << i;
   }
-  with_kind(e, [&](auto kind) {
+  with_codec(layout, [&](auto codec) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) quotients.at[i] = round_to<kind.value>(quotients.at[i], e);
+    for (int i = 0; i < N; ++i) quotients.at[i] = round_to<codec.value>(quotients.at[i], zero_point, e);
   });
   if (nans != 0) {
 #pragma unroll
     for (int i = 0; i < N; ++i) quotients.at[i] = nans >> i & 1 ? nan_of<float>() : quotients.at[i];
   }
-}
-
-// What an element stands for, ready to be rounded to `dtype`.
-__device__ __forceinline__ float scaled_value(float element, float multiplier, DType dtype) {
-  return clamp(element * multiplier, -finite_max(dtype), finite_max(dtype));
 }
 
 }  // namespace qk::cuda

@@ -13,33 +13,47 @@
 
 namespace qk::cuda {
 
+// What a copy keeps the code for, beyond the cast itself. Each takes registers.
+enum class Transform { none, smooth, smooth_and_rotate };
+
 struct AnyFormat {
-  static constexpr bool kMaySmooth = true;
+  static constexpr Transform kTransform = Transform::smooth_and_rotate;
 
   static __device__ __forceinline__ const Cast& fix(const Cast& cast) { return cast; }
 };
 
-constexpr int element_index(std::string_view name) {
+// The row of kElements or kScales that has a name.
+template <class Row, size_t kRows>
+constexpr int row_named(const Row (&table)[kRows], std::string_view name) {
   int index = 0;
-  while (name != kElements[index].name) ++index;
+  while (name != table[index].name) ++index;
   return index;
 }
 
-// `kSmooths` is whether the copy keeps the code for smoothing, which takes registers.
-template <int kElement, ScaleKind kScale, bool kSmooths = false>
+constexpr int element_row(std::string_view name) { return row_named(kElements, name); }
+constexpr int scale_row(std::string_view name) { return row_named(kScales, name); }
+
+template <int kElement, int kScale, Transform kKept = Transform::none, bool kZeroPoint = false>
 struct FixedFormat {
-  static constexpr bool kMaySmooth = kSmooths;
+  static constexpr Transform kTransform = kKept;
 
   static bool fits(const Cast& cast) {
-    return cast.layout.element == kElements[kElement].element && cast.layout.scale == kScale &&
-           (kSmooths || cast.smooth == nullptr);
+    const Layout& layout = cast.layout;
+    const Transform needed = cast.rotate > 1          ? Transform::smooth_and_rotate
+                             : cast.smooth != nullptr ? Transform::smooth
+                                                      : Transform::none;
+    return layout.element == kElements[kElement].element && layout.scale == kScales[kScale].type &&
+           layout.has_zero_point == kZeroPoint && needed <= kKept;
   }
 
   static __device__ __forceinline__ Cast fix(Cast cast) {
-    constexpr Element element = kElements[kElement].element;
-    cast.layout.element = element;
-    cast.layout.scale = kScale;
-    if (!kSmooths) cast.smooth = nullptr;
+    constexpr Element fixed_element = kElements[kElement].element;
+    constexpr ScaleType fixed_scale = kScales[kScale].type;
+    cast.layout.element = fixed_element;
+    cast.layout.scale = fixed_scale;
+    cast.layout.has_zero_point = kZeroPoint;
+    if (kKept < Transform::smooth) cast.smooth = nullptr;
+    if (kKept < Transform::smooth_and_rotate) cast.rotate = 1;
     return cast;
   }
 };

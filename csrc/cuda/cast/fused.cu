@@ -13,8 +13,8 @@ namespace {
 // kernel for any format needs a few more.
 constexpr int kRegisters = 80;
 
-using Formats = FormatList<FixedFormat<element_index("int8"), ScaleKind::fp32>,
-                           FixedFormat<element_index("e4m3"), ScaleKind::fp32>>;
+using Formats = FormatList<FixedFormat<element_row("int8"), scale_row("fp32")>,
+                           FixedFormat<element_row("e4m3"), scale_row("fp32")>>;
 
 template <class T, class Format>
 __global__ void __maxnreg__((kRegisters + 16 * std::is_same_v<Format, AnyFormat>))
@@ -27,26 +27,26 @@ __global__ void __maxnreg__((kRegisters + 16 * std::is_same_v<Format, AnyFormat>
 
   int32_t seen = 0;
   for (int64_t row = blockIdx.x; row < cast.layout.rows; row += gridDim.x) {
-    Magnitude own{0, 0};
+    Magnitude own{};
     compute_row(fused, row, pieces, [&](const ChunkFloats<T>& values) {
       if (scope != Scope::lanes) own = larger(own, magnitude_of(values, cast));
     });
     seen = max_of(seen, own.peak);
     Scale scale(1.0f);
     if (scope == Scope::team) {
-      scale = Scale(make_scale(cast, row, team_max(own.amax, blockDim.x), global, threadIdx.x == 0));
+      scale = make_scale(cast, row, team_range(own.range, blockDim.x, cast), global, threadIdx.x == 0);
     } else if (scope == Scope::tensor) {
-      scale = Scale(make_scale(cast, 0, 0, global, is_first_thread()));
+      scale = make_scale(cast, 0, {}, global, is_first_thread());
     }
     // A warp leaves together, for the shuffles' sake. Lanes past the end hold zeros.
     for (int chunk = threadIdx.x; chunk - lane < chunks; chunk += blockDim.x) {
       ChunkFloats<T> values = chunk < chunks ? pieces.recall(chunk) : ChunkFloats<T>{};
       if (scope == Scope::lanes) own = magnitude_of(values, cast);
-      const int32_t amax = reduce_lanes(own.amax, lanes, Max{});
+      const Range range = lanes_range(own.range, lanes, cast);
       if (chunk >= chunks) continue;
       if (scope == Scope::lanes) {
         const int64_t block = row * cast.layout.col_blocks + (chunk >> (__ffs(lanes) - 1));
-        scale = Scale(make_scale(cast, block, amax, global, (lane & (lanes - 1)) == 0));
+        scale = make_scale(cast, block, range, global, (lane & (lanes - 1)) == 0);
       }
       divide(values, scale, own.peak, cast.layout.scale);
       emit_codes(values, scale, row * chunks + chunk, cast);
@@ -77,20 +77,12 @@ __global__ void __launch_bounds__(kMaxFusedThreads)
   }
 }
 
-// The cast that finishes the work from the rows in scratch. Null is as aligned as scratch, and so stands for
-// it when only a size is wanted.
-Cast cast_of_rows(const FusedCast& problem, const void* rows) {
-  Cast cast = problem.cast;
-  cast.x = {rows, DType::float32};
-  return cast;
-}
-
 }  // namespace
 
 int64_t scratch_bytes(const FusedCast& problem, const Device& device) {
   const FusedPlan plan = plan_fused(problem, info_of(device));
   if (plan.kernel == FusedPlan::Kernel::one_pass) return plan.scratch_bytes;
-  return plan.scratch_bytes + scratch_bytes(cast_of_rows(problem, nullptr), device);
+  return plan.scratch_bytes + scratch_bytes(cast_of_rows(problem.cast, nullptr), device);
 }
 
 void run(const FusedCast& problem, const Device& device, void* scratch) {
@@ -113,7 +105,7 @@ void run(const FusedCast& problem, const Device& device, void* scratch) {
   } else {
     launch("fused_general", fused_general, shape, device, problem, rows);
   }
-  run(cast_of_rows(problem, rows), device, static_cast<char*>(scratch) + plan.scratch_bytes);
+  run(cast_of_rows(problem.cast, rows), device, static_cast<char*>(scratch) + plan.scratch_bytes);
 }
 
 }  // namespace qk::cuda

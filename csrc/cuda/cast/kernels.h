@@ -5,11 +5,14 @@
 
 namespace qk::cuda {
 
-// Leaves one maximum of magnitude_bits() in `maxima` for each of `count` thread blocks.
+// Each of `count` thread blocks leaves the range of what it read in `maxima`, for gather_range().
 void launch_tensor_maxima(const Cast& cast, int32_t* maxima, int count, const Device& device);
 
 // If any of `maxima` is NaN, gives the cast's only block a NaN scale and zero codes.
 void launch_nan_check(const Cast& cast, const int32_t* maxima, int count, const Device& device);
+
+// Writes x, smoothed and rotated, to `out`.
+void launch_transform(const Cast& cast, float* out, const Device& device);
 
 void launch_flat_cast(const Cast& cast, const CastPlan& plan, int32_t* maxima, const Device& device);
 void launch_tiled_cast(const Cast& cast, const CastPlan& plan, const int32_t* maxima, const Device& device);

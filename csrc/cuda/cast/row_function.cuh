@@ -4,8 +4,8 @@
 // what it kept itself, so the only barriers are those of the sums.
 #pragma once
 
-#include "cuda/common/activation.cuh"
 #include "cuda/cast/chunk.cuh"
+#include "cuda/common/activation.cuh"
 
 namespace qk::cuda {
 

@@ -2,13 +2,10 @@
 #pragma once
 
 #include "cuda/cast/cast_plan.h"
+#include "cuda/common/quantized.cuh"
 #include "cuda/common/reduce.cuh"
-#include "formats/scale.h"
 
 namespace qk::cuda {
-
-// In memory, because a table indexed at run time cannot live in registers.
-static __device__ const Codebook kNf4 = nf4_codebook();
 
 // One look-up in place of a binary search. [-1, 1] is cut into cells narrower than any gap between two of the
 // codebook's bounds, so a value in a cell takes its `entry`, or the next if it is above `upper`.
@@ -37,7 +34,7 @@ struct alignas(128) CastShared {
 };
 static_assert(sizeof(CastShared) == kCastSharedBytes && kMaxFusedThreads <= 16 * kWarpSize);
 
-// The whole block must call these three.
+// The whole block must call it.
 __device__ __forceinline__ void load_codebook(const Element& element) {
   if (element.kind != ElementKind::codebook) return;
   CastShared& shared = *shared_memory<CastShared>();
@@ -50,6 +47,7 @@ __device__ __forceinline__ void load_codebook(const Element& element) {
   __syncthreads();
 }
 
+// The whole block must call this and the other reductions through shared memory.
 __device__ __forceinline__ int32_t team_max(int32_t value, int team) {
   return reduce_team(value, team, Max{}, shared_memory<CastShared>()->maxima);
 }
@@ -62,46 +60,41 @@ __device__ __forceinline__ int32_t gather_maxima(const int32_t* maxima, int coun
   return team_max(amax, blockDim.x);
 }
 
+// What decides a block's scale, as magnitude_bits(). With zero points it is the two ends that formats/scale.h
+// defines. Without, `above` is the largest magnitude of either sign, and `below` stays 0. `above` is NaN if
+// there is one and nan_spoils_block().
+struct Range {
+  int32_t above, below;
+};
+
+__device__ __forceinline__ Range lanes_range(Range own, int lanes, const Cast& cast) {
+  return {reduce_lanes(own.above, lanes, Max{}),
+          cast.layout.has_zero_point ? reduce_lanes(own.below, lanes, Max{}) : 0};
+}
+
+__device__ __forceinline__ Range team_range(Range own, int team, const Cast& cast) {
+  return {team_max(own.above, team), cast.layout.has_zero_point ? team_max(own.below, team) : 0};
+}
+
+// From the `count` upper ends that tensor_maxima left, and with zero points as many lower ones after them.
+__device__ __forceinline__ Range gather_range(const int32_t* maxima, int count, const Cast& cast) {
+  return {gather_maxima(maxima, count),
+          cast.layout.has_zero_point ? gather_maxima(maxima + count, count) : 0};
+}
+
+__device__ __forceinline__ int64_t thread_in_grid() {
+  return int64_t{blockIdx.x} * kCastThreads + threadIdx.x;
+}
+
 __device__ __forceinline__ bool is_first_thread() { return blockIdx.x == 0 && threadIdx.x == 0; }
 
-// The tensor's scale above e4m3 block scales, which the grid's first thread also stores.
+// The tensor's scale above two-level block scales, which the grid's first thread also stores.
 __device__ __forceinline__ float make_global_scale(const Cast& cast, int32_t tensor_amax) {
   if (!cast.layout.scale.is_two_level()) return 1.0f;
   const auto* given = static_cast<const float*>(cast.given.data);
   const float global = given ? checked_scale(*given) : global_scale(tensor_amax, cast.layout);
   if (cast.out.global_scale != nullptr && is_first_thread()) *cast.out.global_scale = global;
   return global;
-}
-
-__device__ __forceinline__ int32_t load_scale(const void* scales, const ScaleType& kind, int64_t block) {
-  if (kind.is_fp32()) return static_cast<const int32_t*>(scales)[block];
-  return static_cast<const uint8_t*>(scales)[block];
-}
-
-__device__ __forceinline__ void store_scale(const Cast& cast, int64_t block, int32_t stored) {
-  if (cast.out.scale == nullptr) return;
-  if (cast.layout.scale.is_fp32()) {
-    static_cast<int32_t*>(cast.out.scale)[block] = stored;
-  } else {
-    static_cast<uint8_t*>(cast.out.scale)[block] = static_cast<uint8_t>(stored);
-  }
-}
-
-// The multiplier of a block, whose scale is also stored if `store`. `amax` counts NaN only where
-// nan_spoils_block().
-__device__ __forceinline__ float make_scale(const Cast& cast, int64_t block, int32_t amax, float global,
-                                              bool store) {
-  const ScaleType kind = cast.layout.scale;
-  int32_t stored;
-  if (scales_need_values(cast)) {
-    stored = dynamic_scale<float>(amax, cast.layout, global);
-  } else {
-    stored = load_scale(cast.given.data, kind, cast.given.per_block ? block : 0);
-    if (kind.is_fp32()) stored = bits_of(checked_scale(bit_cast<float>(stored)));
-  }
-  if (amax > kInfBits) stored = kind.code.nan_code;
-  if (store) store_scale(cast, block, stored);
-  return multiplier<float>(stored, cast.layout, global);
 }
 
 // Divides many values by one scale, in three instructions each instead of about ten.
@@ -112,9 +105,10 @@ __device__ __forceinline__ float make_scale(const Cast& cast, int64_t block, int
 struct Scale {
   static constexpr float kLargest = 0x1p60f;
 
-  float multiplier, boost, boosted, reciprocal;
+  float multiplier, zero_point, boost, boosted, reciprocal;
 
-  __device__ __forceinline__ explicit Scale(float value) : multiplier(value) {
+  __device__ __forceinline__ explicit Scale(float value, float zero = 0.0f)
+      : multiplier(value), zero_point(zero) {
     const int32_t inverse_power = max_of(0x7F000000 - (bits_of(value) & kInfBits), 0x00800000);
     boost = value >= 0x1p-40f && value <= 0x1p40f ? 1.0f : bit_cast<float>(inverse_power);
     boosted = divisor(value) * boost;
@@ -137,5 +131,35 @@ struct Scale {
     return fmaf(-fmaf(estimate, boosted, -value), reciprocal, estimate);
   }
 };
+
+// Makes a block's scale and zero point, or takes the given ones, and stores them if `store`.
+__device__ __forceinline__ Scale make_scale(const Cast& cast, int64_t block, Range range, float global,
+                                            bool store) {
+  const Layout& layout = cast.layout;
+  const GivenScale& given = cast.given;
+  int32_t stored;
+  if (!scales_need_values(cast)) {
+    const int64_t entry = given.per_block ? block : 0;
+    stored =
+        given_scale<float>(layout.scale.is_power_of_two() ? static_cast<const uint8_t*>(given.data)[entry]
+                                                          : static_cast<const int32_t*>(given.data)[entry],
+                           layout.scale);
+  } else if (layout.has_zero_point) {
+    stored = range_scale<float>(range.above, range.below, layout);
+  } else {
+    stored = dynamic_scale<float>(range.above, layout, global);
+  }
+  if (range.above > kInfBits) stored = layout.scale.code.nan_code;
+  store = store && cast.out.scale != nullptr;
+  if (store) store_scale(cast.out.scale, layout.scale, block, stored);
+  const float value = multiplier<float>(stored, layout, global);
+  if (!layout.has_zero_point) return Scale(value);
+
+  const float zero_point = given.zero_point != nullptr
+                               ? given.zero_point[given.zero_point_per_block ? block : 0]
+                               : zero_point_of<float>(range.below, value, layout.element);
+  if (store) cast.out.zero_point[block] = static_cast<int8_t>(zero_point);
+  return Scale(value, zero_point);
+}
 
 }  // namespace qk::cuda

@@ -1,7 +1,7 @@
 // The passes around a cast whose scale depends on the whole tensor.
 //
-// Each thread block leaves one maximum, and each block of the next kernel reads them all. That needs neither
-// atomics nor a launch to zero their target.
+// Each thread block leaves one maximum, or two with zero points, and each block of the next kernel reads them
+// all. That needs neither atomics nor a launch to zero their target.
 #include "cuda/cast/chunk.cuh"
 #include "cuda/cast/kernels.h"
 
@@ -13,28 +13,31 @@ template <class T>
 __global__ void __launch_bounds__(kCastThreads, kFlatBlocksPerSm)
     tensor_maxima(const __grid_constant__ Cast cast, int64_t chunks, Divider row_chunks, int32_t* maxima) {
   constexpr int kInFlight = 4;
-  const int stride = gridDim.x * kCastThreads;
-  int32_t peak = 0;
-  for (int64_t last = chunks - 1 - (blockIdx.x * kCastThreads + threadIdx.x); last >= 0;
-       last -= kInFlight * stride) {
-    // Past the start, chunk 0 stands in: seeing it twice changes no maximum.
-    const auto chunk = [&](int i) { return max_of(last - i * stride, int64_t{0}); };
+  const int stride = gridDim.x * kCastThreads, lane = threadIdx.x % kWarpSize;
+  const int64_t in_run = max_of(cast.rotate / kChunkSize<T>, 1) - 1;
+  Magnitude own{};
+  // A warp leaves together, for the sake of a rotation's shuffles.
+  for (int64_t last = chunks - 1 - thread_in_grid(); last + lane >= 0; last -= kInFlight * stride) {
+    // Past the start, the first chunk or the first rotated run stands in: seeing it twice changes no maximum.
+    const auto chunk = [&](int i) { return max_of(last - i * stride, (last - i * stride) & in_run); };
     RawChunk raw[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) raw[i] = load_chunk(cast.x.data, chunk(i));
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      peak = max_of(peak, magnitude_of(values_of<T>(raw[i], chunk(i), cast, row_chunks), cast).peak);
+      own = larger(own, magnitude_of(values_of<T>(raw[i], chunk(i), cast, row_chunks), cast));
     }
   }
-  peak = team_max(peak, kCastThreads);
-  if (threadIdx.x == 0) maxima[blockIdx.x] = peak;
+  const Range range = team_range(own.range, kCastThreads, cast);
+  if (threadIdx.x != 0) return;
+  maxima[blockIdx.x] = range.above;
+  if (cast.layout.has_zero_point) maxima[gridDim.x + blockIdx.x] = range.below;
 }
 
 __global__ void __launch_bounds__(kCastThreads)
     nan_check(const __grid_constant__ Cast cast, const int32_t* maxima, int count) {
   if (gather_maxima(maxima, count) <= kInfBits) return;
-  if (is_first_thread()) store_scale(cast, 0, cast.layout.scale.code.nan_code);
+  if (is_first_thread()) store_scale(cast.out.scale, cast.layout.scale, 0, cast.layout.scale.code.nan_code);
   const int64_t bytes = cast.layout.rows * cast.layout.row_bytes;
   for (int64_t i = blockIdx.x * kCastThreads + threadIdx.x; i < bytes; i += gridDim.x * kCastThreads) {
     cast.out.data[i] = 0;

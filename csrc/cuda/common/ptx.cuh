@@ -1,4 +1,5 @@
-// All inline PTX. The emulator replaces this header with its twin, tests/emulator/include/cuda/common/ptx.cuh.
+// All inline PTX. The emulator replaces this header with its twin,
+// tests/emulator/include/cuda/common/ptx.cuh.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -11,7 +11,10 @@ struct Max {
 };
 
 struct Sum {
-  __device__ __forceinline__ float operator()(float a, float b) const { return a + b; }
+  template <class V>
+  __device__ __forceinline__ V operator()(V a, V b) const {
+    return a + b;
+  }
 };
 
 // For teams of up to a warp. The whole warp must call it.

@@ -5,9 +5,9 @@
 #pragma once
 
 #include "cuda/common/launch.cuh"
-#include "cuda/gemm/scaling.cuh"
-#include "cuda/gemm/row_scale.cuh"
 #include "cuda/common/ptx.cuh"
+#include "cuda/gemm/row_scale.cuh"
+#include "cuda/gemm/scaling.cuh"
 
 namespace qk::cuda {
 
@@ -29,9 +29,18 @@ __device__ __forceinline__ float w_factor(const Operands& op, int64_t row) {
   return op.plan.math == Math::decode ? remaining_part(scale) : scale;
 }
 
+__device__ __forceinline__ float dequantized(const Quantized& q, const BlockFinder& blocks, int64_t row,
+                                             int64_t col) {
+  const Layout& layout = q.layout;
+  const int64_t block = blocks.at(row, col);
+  const int32_t code = code_at(q.data + row * layout.row_bytes, col, layout.element.bits);
+  return scaled_value(code_value(code, layout.element) - block_zero_point(q, block),
+                      block_multiplier(q, block, tensor_scale(q)), DType::float32);
+}
+
 // One result, by fp32 arithmetic on dequantized values. It is slow, and only for a sum that came out Inf or
-// NaN although the result may be finite: because of kBlockPrescale, or of an Inf code, which dequantizes to the
-// largest finite value.
+// NaN although the result may be finite: because of kBlockPrescale, or of an Inf code, which dequantizes to
+// the largest finite value.
 static __device__ __attribute__((noinline)) void recompute(const Operands& op, int64_t row, int64_t col,
                                                            float bias) {
   const Product& p = op.problem;

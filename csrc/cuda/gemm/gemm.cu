@@ -137,8 +137,7 @@ void launch_tile(const Operands& op, const Device& device) {
   static_assert(kTile.x_rows == kTile.w_rows);
   constexpr int kThreads = 2 * kTile.x_rows;
   constexpr size_t kShared = kRingBytes + (kMath == Math::e4m3_blocks ? 2 * kThreads * sizeof(float) : 0);
-  launch("gemm", gemm_kernel<kMath, kTile.x_rows>, {tile_count(op, kTile), kThreads, kShared},
-         device, op);
+  launch("gemm", gemm_kernel<kMath, kTile.x_rows>, {tile_count(op, kTile), kThreads, kShared}, device, op);
 }
 
 template <Math kMath>

@@ -15,6 +15,9 @@ constexpr bool kWithCutlass = false;
 
 Target target_of(const Device& device);
 
+// Unlike BlockFinder's constructor, it takes an empty matrix, and the blank layout of a float x.
+BlockFinder blocks_of(Layout layout);
+
 // An operand as a kernel reads it: the caller's own, or its packed copy. Rows are aligned, and zero past k.
 struct Operand {
   const uint8_t* data;

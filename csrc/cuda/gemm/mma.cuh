@@ -1,8 +1,8 @@
 // The tensor-core instruction for each kind of operand. w is always its `a`, and x its `b`.
 #pragma once
 
-#include "cuda/gemm/kernels.h"
 #include "cuda/common/ptx.cuh"
+#include "cuda/gemm/kernels.h"
 
 namespace qk::cuda {
 
@@ -14,7 +14,8 @@ struct Mma {
   // every 64 terms, and adding up in fp32, holds that loss to 2^-7 of the terms' magnitudes.
   static constexpr bool kShortSums = kMath == Math::e4m3 || kMath == Math::e4m3_blocks || kMath == Math::e5m2;
 
-  static __device__ __forceinline__ void run(Accumulator (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  static __device__ __forceinline__ void run(Accumulator (&c)[4], const uint32_t (&a)[4],
+                                             const uint32_t (&b)[2]) {
     if constexpr (kMath == Math::int8) {
       ptx::mma_int8(c, a, b);
     } else if constexpr (kMath == Math::e5m2) {
@@ -27,7 +28,8 @@ struct Mma {
   }
 
   // Adds the product of 64 bytes of each row: two instructions.
-  static __device__ __forceinline__ void add(Accumulator (&c)[4], const uint32_t (&a)[2][4], const uint32_t (&b)[4]) {
+  static __device__ __forceinline__ void add(Accumulator (&c)[4], const uint32_t (&a)[2][4],
+                                             const uint32_t (&b)[4]) {
     const uint32_t first[2] = {b[0], b[1]}, second[2] = {b[2], b[3]};
     Accumulator fresh[4] = {};
     run(kShortSums ? fresh : c, a[0], first);

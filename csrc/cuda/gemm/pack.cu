@@ -2,81 +2,33 @@
 #include <algorithm>
 
 #include "cuda/common/launch.cuh"
-#include "cuda/gemm/row_scale.cuh"
+#include "cuda/gemm/octet.cuh"
 
 namespace qk::cuda {
 namespace {
-
-constexpr int kGroup = 8;  // Values to a thread: whole bytes of any codes, and one vector of bf16.
 
 // A row whose values are all below kTiny is scaled clear of bf16's subnormals, yet stays small enough that no
 // sum overflows because of it.
 constexpr float kTiny = 0x1p-70f;
 constexpr float kPrescale = 0x1p40f;
 
-// `count` bytes at any address, little-endian.
-__device__ __forceinline__ uint64_t load_bytes(const uint8_t* from, int64_t count) {
-  uint64_t bytes = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) bytes |= i < count ? uint64_t{from[i]} << 8 * i : 0;
-  return bytes;
-}
-
 // A thread writes 8 bytes.
 __global__ void pack_codes_kernel(const __grid_constant__ Pack pack) {
   const int64_t start = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * 8;
-  const int64_t row = start / pack.pitch, offset = start - row * pack.pitch, row_bytes = pack.q.layout.row_bytes;
+  const int64_t row = start / pack.pitch, offset = start - row * pack.pitch,
+                row_bytes = pack.q.layout.row_bytes;
   if (row >= pack.rows) return;
   *reinterpret_cast<uint64_t*>(pack.data + start) =
       load_bytes(pack.q.data + row * row_bytes + offset, row_bytes - offset);
 }
 
-__device__ __forceinline__ void load_dense(const Pack& pack, int64_t row, int64_t col, float* values) {
-  const int64_t index = row * pack.cols + col;
-  const auto* from = static_cast<const uint8_t*>(pack.dense.data) + index * size_of(pack.dense.dtype);
-  const auto* vectors = reinterpret_cast<const uint4*>(from);
-  if (col + kGroup > pack.cols || reinterpret_cast<uintptr_t>(from) % 16 != 0) {
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) values[i] = col + i < pack.cols ? load_float(pack.dense, index + i) : 0.0f;
-  } else if (pack.dense.dtype == DType::float32) {
-    unpack_vector<float>(__ldg(vectors), values);
-    unpack_vector<float>(__ldg(vectors + 1), values + 4);
-  } else if (pack.dense.dtype == DType::float16) {
-    unpack_vector<__half>(__ldg(vectors), values);
-  } else {
-    unpack_vector<__nv_bfloat16>(__ldg(vectors), values);
-  }
-}
-
-// An Inf code stays Inf, so that the epilogue notices it.
-__device__ __forceinline__ void load_quantized(const Pack& pack, int64_t row, int64_t col, const float* table,
-                                               float carried, float* values) {
-  const Quantized& q = pack.q;
-  const Layout& layout = q.layout;
-  const int bits = layout.element.bits;
-  const int64_t offset = col / kGroup * bits;
-  const uint64_t codes =
-      load_bytes(q.data + row * layout.row_bytes + offset, min_of<int64_t>(bits, layout.row_bytes - offset));
-  const bool one_scale = !is_blocked(layout) || layout.block_cols % kGroup == 0;
-  float scale = carried;
-#pragma unroll
-  for (int i = 0; i < kGroup; ++i) {
-    values[i] = 0.0f;
-    if (col + i >= layout.cols) continue;
-    if (i == 0 ? is_blocked(layout) : !one_scale) {
-      scale = multiplier<float>(stored_scale(q, pack.blocks.at(row, col + i)), layout, carried);
-    }
-    const float code = table[codes >> bits * i & ((1 << bits) - 1)];
-    values[i] = isinf(code) ? code * scale : clamp(code * scale, -kFloatMax, kFloatMax);
-  }
-}
-
-__device__ __forceinline__ void store_values(const Pack& pack, int64_t row, int64_t col, const float* values) {
+__device__ __forceinline__ void store_values(const Pack& pack, int64_t row, int64_t col,
+                                             const float* values) {
   constexpr float kLargest = finite_max(DType::bfloat16);
   const bool pair = pack.as == PackAs::bfloat_pair;
-  float high[kGroup], low[kGroup];
+  float high[kOctet], low[kOctet];
 #pragma unroll
-  for (int i = 0; i < kGroup; ++i) {
+  for (int i = 0; i < kOctet; ++i) {
     // Neither cutting nor clamping lets a finite value round to Inf.
     const float v = values[i];
     high[i] = !isfinite(v) ? v : pair ? bit_cast<float>(bits_of(v) & ~0xFFFF) : clamp(v, -kLargest, kLargest);
@@ -94,8 +46,7 @@ __global__ void __launch_bounds__(1024) pack_values_kernel(const __grid_constant
   float scale = 1.0f;
   if (pack.is_quantized) {
     scale = row_scale(pack.q, pack.blocks, row);
-    for (int code = threadIdx.x; code < 256; code += blockDim.x)
-      table[code] = code_value(code, pack.q.layout.element);
+    fill_code_table(table, pack.q.layout.element);
     __syncthreads();
   }
   const float carried = carried_part(scale);
@@ -104,9 +55,10 @@ __global__ void __launch_bounds__(1024) pack_values_kernel(const __grid_constant
   for (;; prescale = kPrescale) {
     int32_t amax = 0;
 #pragma unroll 1
-    for (int64_t col = threadIdx.x * kGroup; 2 * col < pack.pitch; col += blockDim.x * kGroup) {
-      float values[kGroup];
-      pack.is_quantized ? load_quantized(pack, row, col, table, carried, values) : load_dense(pack, row, col, values);
+    for (int64_t col = threadIdx.x * kOctet; 2 * col < pack.pitch; col += blockDim.x * kOctet) {
+      float values[kOctet];
+      pack.is_quantized ? load_octet(pack.q, pack.blocks, row, col, table, carried, values)
+                        : load_octet(pack.dense, pack.cols, row, col, values);
 #pragma unroll
       for (float& value : values) {
         amax = max_of(amax, magnitude_bits(value));
@@ -131,7 +83,7 @@ void run_pack(const Pack& pack, const Device& device) {
     const int64_t most = pack.rows < info_of(device).multiprocessors ? 1024 : 256;
     const auto threads = std::clamp<int64_t>(round_up(pack.pitch / 16, kWarpSize), kWarpSize, most);
     launch("packing values", pack_values_kernel,
-           {pack.rows, static_cast<int>(threads), 256 * sizeof(float)}, device, pack);
+           {pack.rows, static_cast<int>(threads), kTableCodes * sizeof(float)}, device, pack);
   }
 }
 

@@ -21,9 +21,7 @@ struct Arena {
   }
 };
 
-int64_t packed_rows(const Pack& pack) {
-  return pack.rows * (pack.as == PackAs::bfloat_pair ? 2 : 1);
-}
+int64_t packed_rows(const Pack& pack) { return pack.rows * (pack.as == PackAs::bfloat_pair ? 2 : 1); }
 
 Pack reserved(Pack pack, Arena& arena) {
   if (pack.as == PackAs::none) return pack;
@@ -38,13 +36,6 @@ Operand operand_of(const Pack& pack) {
   return {static_cast<const uint8_t*>(data), packed_rows(pack), pack.pitch, pack.factors, pack.blocks};
 }
 
-// BlockFinder cannot describe an empty matrix, nor a float x. Nothing is looked up along k in either.
-BlockFinder blocks_of(Layout layout) {
-  for (int64_t* size : {&layout.cols, &layout.block_rows, &layout.block_cols})
-    *size = std::max<int64_t>(*size, 1);
-  return BlockFinder(layout);
-}
-
 struct Work {
   Plan plan;
   Pack x, w;
@@ -55,12 +46,19 @@ Work prepare(const Product& p, const Device& device, Arena& arena) {
   const int64_t x_pitch = plan.chunks * plan.x_chunk, w_pitch = plan.chunks * plan.w_chunk;
   const Quantized x = p.x_is_quantized ? p.x : Quantized{};
   const Pack x_pack{plan.x,    p.m,     p.k,     p.x_is_quantized, x, blocks_of(x.layout),
-                      p.x_dense, nullptr, x_pitch, nullptr};
+                    p.x_dense, nullptr, x_pitch, nullptr};
   const Pack w_pack{plan.w, p.n, p.k, true, p.w, blocks_of(p.w.layout), {}, nullptr, w_pitch, nullptr};
   return {plan, reserved(x_pack, arena), reserved(w_pack, arena)};
 }
 
 }  // namespace
+
+BlockFinder blocks_of(Layout layout) {
+  // Nothing is looked up along an axis that has no length.
+  for (int64_t* size : {&layout.cols, &layout.block_rows, &layout.block_cols})
+    *size = std::max<int64_t>(*size, 1);
+  return BlockFinder(layout);
+}
 
 Target target_of(const Device& device) {
   const DeviceInfo& info = info_of(device);

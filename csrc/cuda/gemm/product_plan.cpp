@@ -1,6 +1,7 @@
 #include "cuda/gemm/product_plan.h"
 
 #include "cuda/common/device.h"
+#include "formats/scale.h"
 
 namespace qk::cuda {
 namespace {
@@ -21,12 +22,17 @@ PackAs pack_codes_as(const Quantized& q, int chunk) {
 // A decoder reads one scale for a chunk, or two adjacent bytes for the two halves of one.
 bool can_decode(const Quantized& w) {
   const Layout& layout = w.layout;
+  const int bits = layout.element.bits;
+  const Scales scales = scales_of(layout);
+  // The other widths, and 6 bits under other scales, are too rare for compiled kernels of their own.
+  if (bits != 4 && bits != 8 && (bits != 6 || scales != Scales::table)) return false;
   if (layout.cols >= kDecodeColsLimit) return false;
-  if (!is_blocked(layout)) return true;
-  const bool byte_scales = !layout.scale.is_fp32();
-  if (layout.element.bits == 6 && !byte_scales) return false;  // Too rare for its own compiled kernels.
-  if (layout.block_cols % chunk_codes(layout.element.bits) == 0) return true;
-  return layout.block_cols == 16 && byte_scales && layout.col_blocks % 2 == 0 && is_aligned(w.scale, 2);
+  const bool converts = layout.scale.kind == ScaleKind::ratio &&
+                        (layout.scale == kFp16Scale || has_fp32_exponent(layout.scale.code));
+  if (scales == Scales::general && !converts) return false;
+  if (!is_blocked(layout) || layout.block_cols % chunk_codes(bits) == 0) return true;
+  return layout.block_cols == 16 && scales == Scales::table && layout.col_blocks % 2 == 0 &&
+         is_aligned(w.scale, 2);
 }
 
 Math math_of(const Product& p, const Target& target) {
@@ -49,9 +55,13 @@ Math math_of(const Product& p, const Target& target) {
 
 // Whether each value, less a factor for its row, fits bf16's 8 significant bits.
 bool fits_bfloat(const Layout& layout) {
-  if (layout.element.kind == ElementKind::codebook) return false;
-  if (!is_blocked(layout) || layout.scale.is_power_of_two()) return true;
-  return layout.scale.is_two_level() && !(layout.element == kInt8);
+  const Element& e = layout.element;
+  if (e.kind == ElementKind::codebook) return false;
+  const int code_bits = layout.has_zero_point            ? 8
+                        : e.kind == ElementKind::integer ? e.bits - 1
+                                                         : e.mantissa_bits + 1;
+  const bool scale_adds_bits = is_blocked(layout) && !layout.scale.is_power_of_two();
+  return code_bits + (scale_adds_bits ? layout.scale.code.mantissa_bits + 1 : 0) <= 8;
 }
 
 PackAs pack_values_as(const Product& p, const Plan& plan) {

@@ -14,8 +14,8 @@ struct Target {
 };
 
 enum class Kernel : int32_t {
-  stream,   // Few rows: gemv.cu.
-  tiled,    // Any shape: gemm.cu, or gemm_decode.cu when decoding.
+  gemv,     // Few rows: gemv.cu.
+  gemm,     // Any shape: gemm.cu, or gemm_decode.cu when decoding.
   cutlass,  // gemm_cutlass_sm90a.cu.
 };
 
@@ -61,12 +61,25 @@ constexpr int kStageBytes = 64;
 // Codes in a decoder's chunk: 16 bytes of them, or 24 for 6-bit codes.
 QK_INLINE constexpr int chunk_codes(int bits) { return bits == 8 ? 16 : 32; }
 
+// How a decoder gets its scales.
+enum class Scales : int32_t {
+  table,    // Bytes, or one for the row, through a table.
+  fp32,     // Blocks of fp32.
+  general,  // Any ratio, with or without zero points.
+};
+
 // Whether a decoder leaves registers for the large tile, and for the gemv kernel to split fp16 x itself,
 // which saves generation a launch.
 QK_INLINE constexpr bool is_light(int bits) { return bits != 6; }
 
 // Whether scales change along k, so that the epilogue alone cannot apply them.
 QK_INLINE constexpr bool is_blocked(const Layout& layout) { return layout.col_blocks != 1; }
+
+QK_INLINE constexpr Scales scales_of(const Layout& layout) {
+  if (layout.has_zero_point) return Scales::general;
+  if (!is_blocked(layout) || layout.scale.bytes() == 1) return Scales::table;
+  return layout.scale.is_fp32() ? Scales::fp32 : Scales::general;
+}
 
 Plan plan_product(const Product& problem, const Target& target);
 

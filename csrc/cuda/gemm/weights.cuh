@@ -1,5 +1,7 @@
 // Readers that take rows of w from global memory straight into mma fragments.
 //
+// A chunk is what one lane reads of one row at a time: see chunk_codes().
+//
 // A dot product may take its terms in any order. So lane 4g + t does not gather the words that the mma layout
 // names: it reads chunk 4s + t of rows g, g + 8, ... in step s, as one vector, and the kernel gives it the
 // same columns of x. Weights then need no repacking, shuffle or shared memory.
@@ -87,10 +89,11 @@ struct Direct {
 // its own copy, in its own bank, so look-ups never conflict. Every element but NF4 is exact in bf16.
 //
 // A byte scale is exact too, and comes from a second table. A scale for the whole row uses that table as
-// well, indexed by the row. An fp32 block scale (`kFloatScales`) is split in two, so that a weight is rounded
-// once.
-template <int kBits, bool kFloatScales>
+// well, indexed by the row. A wider block scale is split in two, so that a weight is rounded once. A zero
+// point is subtracted before that, exactly, as the difference of two int8 fits bf16.
+template <int kBits, Scales kScales>
 struct Decoder {
+  static constexpr bool kFloatScales = kScales != Scales::table, kGeneral = kScales == Scales::general;
   using Core = Mma<Math::decode>;
   static constexpr int kCodeBits = kBits;
   static constexpr int kCodes = chunk_codes(kBits);
@@ -121,17 +124,18 @@ struct Decoder {
    public:
     struct Chunks {
       uint32_t codes[kRows][kWords];
-      uint32_t scales[kRows];
+      uint32_t scales[kGeneral ? 2 * kRows : kRows];  // The second half is zero points.
     };
 
     // The warp's rows start at `offset` within the tile.
-    __device__ __forceinline__ Reader(const Operands& op, int64_t tile_row, int offset) : w_(op.w) {
-      const Layout& layout = op.problem.w.layout;
-      blocked_ = kFloatScales || is_blocked(layout);
-      halves_ = kParts == 2 && blocked_ && layout.block_cols == 16;
+    __device__ __forceinline__ Reader(const Operands& op, int64_t tile_row, int offset)
+        : w_(op.w), layout_(op.problem.w.layout) {
+      blocked_ = kFloatScales || is_blocked(layout_);
+      halves_ = kParts == 2 && blocked_ && layout_.block_cols == 16;
       const int64_t first_scale = w_.blocks.at(tile_row, 0);
       codes_ = w_.data + tile_row * w_.pitch;
-      scales_ = static_cast<const uint8_t*>(op.problem.w.scale) + first_scale * sizeof(Scale);
+      scales_ = static_cast<const uint8_t*>(op.problem.w.scale) + first_scale * scale_bytes();
+      if (kGeneral && layout_.has_zero_point) zero_points_ = op.problem.w.zero_point + first_scale;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         const uint32_t row = row_in_tile(op, tile_row, offset, r);
@@ -156,7 +160,15 @@ struct Decoder {
           words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
         }
       }
-      if (halves_) {
+      if constexpr (kGeneral) {
+        const uint32_t block = w_.blocks.at(0, chunk * kCodes);
+        scale_bytes() == 2 ? fetch_scales<uint16_t, 2>(block, to) : fetch_scales<uint32_t, 4>(block, to);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          to.scales[kRows + r] =
+              layout_.has_zero_point ? __ldg(zero_points_ + (scale_offsets_[r] + block)) : 0;
+        }
+      } else if (halves_) {
         fetch_scales<uint16_t>(2 * chunk, to);
       } else if (blocked_) {
         fetch_scales<Scale>(w_.blocks.at(0, chunk * kCodes), to);
@@ -171,9 +183,13 @@ struct Decoder {
       for (int r = 0; r < kRows; ++r) {
         const uint32_t stored = chunks.scales[r];
         if constexpr (kFloatScales) {
-          const float scale = bit_cast<float>(stored) * kBlockPrescale;
+          const float scale = (kGeneral ? ratio_of(stored) : bit_cast<float>(stored)) * kBlockPrescale;
           factors_[r][0] = bits_of(scale);
           factors_[r][1] = bits_of(scale - bit_cast<float>(factors_[r][0] & 0xFFFF0000u));
+          if constexpr (kGeneral) {
+            const float zero_point = static_cast<int32_t>(chunks.scales[kRows + r]);
+            factors_[r][1] = __byte_perm(bits_of(-zero_point), factors_[r][1], 0x7632);
+          }
         } else {
 #pragma unroll
           for (int part = 0; part < kParts; ++part) {
@@ -187,9 +203,11 @@ struct Decoder {
     __device__ __forceinline__ uint32_t word(const Chunks& chunks, int row, int i) const {
       constexpr uint32_t kNothing = 0x80008000u;  // Two negative zeros.
       const uint32_t* words = chunks.codes[row];
-      const uint32_t pair =
+      constexpr uint32_t kOnes = 0x3F803F80u;
+      uint32_t pair =
           kBits == 4 ? look_up(words, i) : look_up(words, 2 * i) + (look_up(words, 2 * i + 1) << 16);
       if (!kFloatScales) return ptx::fma_bfloat2(pair, high_twice(factors_[row][i / 8]), kNothing);
+      if (kGeneral) pair = ptx::fma_bfloat2(pair, kOnes, low_twice(factors_[row][1]));
       const uint32_t rest = ptx::fma_bfloat2(pair, high_twice(factors_[row][1]), kNothing);
       return ptx::fma_bfloat2(pair, high_twice(factors_[row][0]), rest);
     }
@@ -214,7 +232,22 @@ struct Decoder {
     using Scale = std::conditional_t<kFloatScales, uint32_t, uint8_t>;
     static constexpr int kParts = kFloatScales ? 1 : kCodes / 16;  // Of a chunk, that may differ in scale.
 
-    // It costs no instruction: the multiplier can pick a half.
+    __device__ __forceinline__ int scale_bytes() const {
+      return kGeneral ? layout_.scale.bytes() : sizeof(Scale);
+    }
+
+    // can_decode() has seen that the type is fp16, or the upper bits of an fp32.
+    __device__ __forceinline__ float ratio_of(uint32_t stored) const {
+      const Element& type = layout_.scale.code;
+      return has_fp32_exponent(type) ? bit_cast<float>(stored << (32 - type.bits))
+                                     : unpack_pair<__half>(stored).x;
+    }
+
+    // These cost no instruction: the multiplier can pick a half.
+    static __device__ __forceinline__ uint32_t low_twice(uint32_t word) {
+      return __byte_perm(word, 0, 0x1010);
+    }
+
     static __device__ __forceinline__ uint32_t high_twice(uint32_t word) {
       return __byte_perm(word, 0, 0x3232);
     }
@@ -236,20 +269,23 @@ struct Decoder {
       }
     }
 
-    template <class T>
+    template <class T, size_t kStride = sizeof(Scale)>
     __device__ __forceinline__ void fetch_scales(uint32_t block, Chunks& to) const {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        to.scales[r] =
-            __ldg(reinterpret_cast<const T*>(scales_ + (scale_offsets_[r] + block) * sizeof(Scale)));
+        to.scales[r] = __ldg(reinterpret_cast<const T*>(scales_ + (scale_offsets_[r] + block) * kStride));
       }
     }
 
     const Operand& w_;
+    const Layout& layout_;
     const uint8_t *codes_, *scales_;
+    const int8_t* zero_points_ = nullptr;
     uint32_t code_offsets_[kRows], scale_offsets_[kRows];
     bool blocked_, halves_;
-    uint32_t factors_[kRows][2];  // In the high halves: the scale of each part, or the two terms of one.
+    // In the high halves: the scale of each part, or the two terms of one. The last low half is minus the
+    // zero point.
+    uint32_t factors_[kRows][2];
   };
 };
 
@@ -264,10 +300,15 @@ __device__ __forceinline__ void fragments(const Reader& reader, const typename R
 // Calls `f` with the decoder of a layout that can_decode() accepts.
 template <class F>
 void with_decoder(const Layout& layout, F f) {
-  const bool float_scales = is_blocked(layout) && layout.scale.is_fp32();
-  if (layout.element.bits == 6) return f(Decoder<6, false>{});
-  if (layout.element.bits == 4) return float_scales ? f(Decoder<4, true>{}) : f(Decoder<4, false>{});
-  return float_scales ? f(Decoder<8, true>{}) : f(Decoder<8, false>{});
+  if (layout.element.bits == 6) return f(Decoder<6, Scales::table>{});
+  const auto of_width = [&](auto bits) {
+    const Scales scales = scales_of(layout);
+    if (scales == Scales::table) return f(Decoder<bits.value, Scales::table>{});
+    if (scales == Scales::fp32) return f(Decoder<bits.value, Scales::fp32>{});
+    f(Decoder<bits.value, Scales::general>{});
+  };
+  layout.element.bits == 4 ? of_width(std::integral_constant<int, 4>{})
+                           : of_width(std::integral_constant<int, 8>{});
 }
 
 }  // namespace qk::cuda

@@ -54,7 +54,7 @@ class Request {
 
   Dense dense(const std::string& name);
   Layout layout(const std::string& name) const;  // From `name`.format, .rows and .cols.
-  Quantized quantized(const std::string& name);  // From a QTensor.
+  Quantized quantized(const std::string& name);  // From a QTensor; of a batch, its first matrix.
 
   const Device& device() const { return device_; }
   void* scratch(int64_t bytes);  // Poisoned, and exactly this long.

@@ -1,4 +1,4 @@
-// Cast, Dequantize and FusedCast, and the plans behind them.
+// The problems of problems/cast.h, and the plans behind them.
 #include "cuda/cast/cast_plan.h"
 #include "problems/parse.h"
 
@@ -27,7 +27,7 @@ void reply_plan(Request& r, const Plan& plan, std::initializer_list<const char*>
 const emulator::Problem cast_problem("cast", [](Request& r) {
   const Cast cast = cast_of(r);
   const CastPlan plan = plan_cast(cast, info_of(r.device()));
-  reply_plan(r, plan, {"stream", "team", "general"});
+  reply_plan(r, plan, {"flat", "tiled", "general", "staged"});
   r.reply("team", plan.team);
   r.reply("maxima_before", plan.maxima_before);
   if (!r.has("plan_only")) r.solve(cast);
@@ -39,11 +39,21 @@ const emulator::Problem fused_problem("fused", [](Request& r) {
   if (!r.has("plan_only")) r.solve(fused);
 });
 
-const emulator::Problem dequantize_problem("dequantize", [](Request& r) {
-  const Dequantize problem = dequantize_of(r);
-  r.reply("kernel", dequantizes_by_vectors(problem) ? "vectors" : "general");
-  if (!r.has("plan_only")) r.solve(problem);
+const emulator::Problem hadamard_problem("hadamard", [](Request& r) {
+  const Hadamard problem = hadamard_of(r);
+  r.reply("kernel", rotates_by_chunks(problem) ? "chunks" : "general");
+  r.solve(problem);
 });
+
+template <class Problem>
+void dequantize(Request& r, const Problem& problem) {
+  r.reply("kernel",
+          dequantizes_by_vectors(problem.q, problem.out, problem.out_dtype) ? "vectors" : "general");
+  r.solve(problem);
+}
+
+const emulator::Problem dequantize_problem("dequantize", [](Request& r) { dequantize(r, dequantize_of(r)); });
+const emulator::Problem embedding_problem("embedding", [](Request& r) { dequantize(r, embedding_of(r)); });
 
 }  // namespace
 }  // namespace qk::cuda

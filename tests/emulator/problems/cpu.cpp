@@ -26,6 +26,9 @@ const Problem isa("isa", [](Request& r) { r.reply("isa", cpu::isa()); });
 const Problem cast("cast", [](Request& r) { r.solve(cast_of(r)); });
 const Problem fused("fused", [](Request& r) { r.solve(fused_of(r)); });
 const Problem dequantize("dequantize", [](Request& r) { r.solve(dequantize_of(r)); });
+const Problem hadamard("hadamard", [](Request& r) { r.solve(hadamard_of(r)); });
+const Problem embedding("embedding", [](Request& r) { r.solve(embedding_of(r)); });
+const Problem grouped("grouped", [](Request& r) { r.solve(grouped_of(r)); });
 const Problem product("product", [](Request& r) { r.solve(product_of(r)); });
 
 }  // namespace

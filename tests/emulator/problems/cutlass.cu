@@ -85,8 +85,7 @@ const Problem cutlass_product("cutlass", [](Request& r) {
   const Product p = product_of(r);
   const cuda::Plan plan =
       cuda::plan_product(p, {90, static_cast<int>(r.integer("gpu.multiprocessors")), true});
-  if (plan.kernel != cuda::Kernel::cutlass || plan.x != cuda::Staging::none ||
-      plan.w != cuda::Staging::none) {
+  if (plan.kernel != cuda::Kernel::cutlass || plan.x != cuda::PackAs::none || plan.w != cuda::PackAs::none) {
     fault("this product is not one that CUTLASS reads in place");
   }
   const cuda::Operands op{p,

@@ -1,4 +1,4 @@
-// The problems of formats/problems.h, from a request.
+// The problems of csrc/problems, from a request.
 #pragma once
 
 #include "request.h"
@@ -8,10 +8,11 @@ namespace qk::emulator {
 // `q` is the QTensor to fill. For fake quantization it has a layout and no tensors.
 inline Cast cast_of(Request& r) {
   Cast cast{r.layout("q"), r.dense("x"), r.input<float>("smooth")};
-  cast.given = {r.input("given"), r.has("per_block") && r.integer("per_block") != 0};
-  cast.data = r.output<uint8_t>("q.data");
-  cast.scale = r.output("q.scale");
-  cast.global_scale = r.output<float>("q.global_scale");
+  if (r.has("rotate")) cast.rotate = static_cast<int32_t>(r.integer("rotate"));
+  cast.given = {r.input("given"), r.has("per_block"), r.input<int8_t>("given_zero_point"),
+                r.has("zero_point_per_block")};
+  cast.out = {r.output<uint8_t>("q.data"), r.output("q.scale"), r.output<float>("q.global_scale"),
+              r.output<int8_t>("q.zero_point")};
   cast.values = r.output(r.has("in_place") ? "x" : "values");
   return cast;
 }
@@ -46,5 +47,18 @@ inline Product product_of(Request& r) {
 }
 
 inline Dequantize dequantize_of(Request& r) { return {r.quantized("q"), r.output("out"), r.dtype("out")}; }
+
+inline Hadamard hadamard_of(Request& r) {
+  return {r.dense("x"), r.integer("count"), static_cast<int32_t>(r.integer("size")), r.output("out")};
+}
+
+inline Embedding embedding_of(Request& r) {
+  return {r.quantized("q"),   r.input("ids"),  r.text("ids.dtype") == "int64",
+          r.integer("count"), r.output("out"), r.dtype("out")};
+}
+
+inline GroupedProduct grouped_of(Request& r) {
+  return {product_of(r), r.integer("groups"), r.input<int32_t>("offsets")};
+}
 
 }  // namespace qk::emulator

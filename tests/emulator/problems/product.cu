@@ -1,4 +1,4 @@
-// qk.linear's operator, and the plan that it follows.
+// The problems of problems/product.h, and the plan that a Product follows.
 #include "cuda/gemm/kernels.h"
 
 #include "problems/parse.h"
@@ -7,13 +7,13 @@ namespace qk::emulator {
 namespace {
 
 void describe(Request& r, const cuda::Plan& plan) {
-  const char* const kernels[] = {"stream", "tiled", "cutlass"};
+  const char* const kernels[] = {"gemv", "gemm", "cutlass"};
   const char* const maths[] = {"int8", "e4m3", "e5m2", "e4m3_blocks", "decode", "bfloat"};
-  const char* const stagings[] = {"none", "copy", "bfloat", "bfloat_pair"};
+  const char* const packs[] = {"none", "copy", "bfloat", "bfloat_pair"};
   r.reply("kernel", kernels[static_cast<int>(plan.kernel)]);
   r.reply("math", maths[static_cast<int>(plan.math)]);
-  r.reply("x", stagings[static_cast<int>(plan.x)]);
-  r.reply("w", stagings[static_cast<int>(plan.w)]);
+  r.reply("x", packs[static_cast<int>(plan.x)]);
+  r.reply("w", packs[static_cast<int>(plan.w)]);
   r.reply("large", plan.large);
 }
 
@@ -22,6 +22,8 @@ const Problem product("product", [](Request& r) {
   describe(r, plan_product(p, target_of(r.device())));
   r.solve(p);
 });
+
+const Problem grouped("grouped", [](Request& r) { r.solve(grouped_of(r)); });
 
 // Planning reads no memory, so the tensors may be stand-ins of any size.
 const Problem plan("plan", [](Request& r) {

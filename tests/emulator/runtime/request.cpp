@@ -18,8 +18,8 @@
 namespace qk::emulator {
 namespace {
 
-// Buffers start this far into an allocation, plus their offset: aligned to the 64 bytes that problems.h
-// promises of scratch, and to no more.
+// Buffers start this far into an allocation, plus their offset: aligned to the 64 bytes that every problem
+// is promised of scratch, and to no more.
 constexpr size_t kLead = 64;
 
 std::map<std::string, void (*)(Request&)>& handlers() {
@@ -34,11 +34,12 @@ Enum parse(const std::string& word, std::initializer_list<const char*> names) {
   return static_cast<Enum>(found - names.begin());
 }
 
-Element parse_element(const std::string& word) {
-  for (const NamedElement& named : kElements) {
-    if (word == named.name) return named.element;
+template <class Row, size_t kRows>
+const Row& row_named(const Row (&table)[kRows], const std::string& word) {
+  for (const Row& row : table) {
+    if (word == row.name) return row;
   }
-  fault("unknown element " + word);
+  fault("unknown name " + word);
 }
 
 size_t hash_of(const char* data, size_t bytes) { return std::hash<std::string_view>()({data, bytes}); }
@@ -140,17 +141,21 @@ Dense Request::dense(const std::string& name) {
 
 Layout Request::layout(const std::string& name) const {
   std::istringstream key(text(name + ".format"));
-  std::string part[5];
+  std::string part[6];
   for (std::string& word : part) std::getline(key, word, ':');
-  const Format format{parse_element(part[0]), std::stoll(part[1]), std::stoll(part[2]),
-                      parse<ScaleKind>(part[3], {"fp32", "e8m0", "e4m3"}),
-                      parse<ScaleRule>(part[4], {"floor", "rceil", "even", "ceil"})};
+  const Format format{row_named(kElements, part[0]).element,
+                      std::stoll(part[1]),
+                      std::stoll(part[2]),
+                      row_named(kScales, part[3]).type,
+                      parse<ScaleRule>(part[4], {"floor", "rceil", "even", "ceil"}),
+                      part[5] == "zp"};
   return layout_of(format, integer(name + ".rows"), integer(name + ".cols"));
 }
 
 Quantized Request::quantized(const std::string& name) {
-  return {layout(name), input<uint8_t>(name + ".data"), input(name + ".scale"),
-          input<float>(name + ".global_scale")};
+  return {{input<uint8_t>(name + ".data"), input(name + ".scale"), input<float>(name + ".global_scale"),
+           input<int8_t>(name + ".zero_point")},
+          layout(name)};
 }
 
 void* Request::scratch(int64_t bytes) {
