@@ -103,4 +103,4 @@ def test_a_given_scale_is_copied():
 def test_a_stored_qtensor_still_loads():
     """The file is torch.save of this same call's result. It must never be written again."""
     expected = qk.quantize(torch.arange(-35.0, 35).view(2, 35).half(), "nvfp4")
-    assert_same_bits(torch.load(Path(__file__).parent / "stored_qtensor.pt"), expected)
+    assert_same_bits(torch.load(Path(__file__).parent / "release/0.1.0/nvfp4_qtensor.pt"), expected)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from release.samples import Tied
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,24 +16,7 @@ from qkernels.io import description
 
 from .tiny import RECIPES, mlp, quantized_mlp, randn, run, snapshot, transformer
 
-VERSION_1 = Path(__file__).with_name("checkpoint_v1")
-
-
-class Stored(nn.Module):
-    """The model in checkpoint_v1. Neither may ever change: users' checkpoints do not."""
-
-    def __init__(self):
-        super().__init__()
-        self.embedding = nn.Embedding(3, 35)
-        self.layers = nn.ModuleList(nn.Linear(35, 3, bias=index % 2 == 0) for index in range(10))
-        self.again = self.layers[0]
-        self.lm_head = nn.Linear(35, 3, bias=False)
-        self.lm_head.weight = self.embedding.weight
-        self.register_buffer("offset", torch.zeros(35), persistent=False)
-
-    def forward(self):
-        x = self.embedding.weight + self.offset
-        return torch.stack([layer(x) for layer in (*self.layers, self.again, self.lm_head)])
+VERSION_1 = Path(__file__).parents[1] / "release" / "0.1.0" / "tied_checkpoint"
 
 
 def weights_file(directory):
@@ -90,19 +73,6 @@ def test_loading_from_meta_never_makes_a_float_weight(saved):
     with Record():
         qk.load(fresh, saved)
     assert max(sizes) == 40  # The smoothing factors.
-
-
-def test_version_1_still_opens():
-    model = qk.load(Stored().to("meta"), VERSION_1)
-    expected = load_file(VERSION_1.with_name("checkpoint_v1_outputs.safetensors"))["outputs"]
-    torch.testing.assert_close(model(), expected, rtol=1e-5, atol=1e-5)
-    assert model.again is model.layers[0] and model.lm_head.weight is model.embedding.weight
-
-
-def test_version_1_is_still_what_is_written(tmp_path):
-    qk.save(qk.load(Stored(), VERSION_1), tmp_path)
-    old, new = (json.loads((folder / description.FILE).read_text()) for folder in (VERSION_1, tmp_path))
-    assert {**old, "weights": None} == {**new, "weights": None}
 
 
 def test_a_loaded_model_does_not_depend_on_the_files(saved):
@@ -289,7 +259,7 @@ def test_fuzzed_checkpoints_are_refused_cleanly_or_run(tmp_path):
     path, text = weights_file(tmp_path), (tmp_path / description.FILE).read_text()
     data, outcomes = path.read_bytes(), set()
     for seed in range(int(os.environ.get("QKERNELS_FUZZ_CASES", "400"))):
-        record, model = json.loads(text), Stored()
+        record, model = json.loads(text), Tied()
         path.write_bytes(damage(record, data, random.Random(seed)))
         (tmp_path / description.FILE).write_text(json.dumps(record))
         before = snapshot(model)
