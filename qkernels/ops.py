@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _dispatch_call_boxed, _has_torch_function
+from torch._ops import OpOverload
 from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
@@ -98,11 +100,16 @@ def python_operator(schema: str, kernel: Operator, fake: Operator) -> Operator:
     return operator(name, fake, differentiable=True)
 
 
-def call(op: Operator, *args: Any) -> Any:
-    """Calls an operator, with the errors that users expect. The stable ABI cannot carry OutOfMemoryError."""
+def call(op: Any, *args: Any, parts: tuple[Tensor, ...] = ()) -> Any:
+    """Calls an operator, with the errors that users expect. The stable ABI cannot carry OutOfMemoryError.
+
+    ``parts`` repeats the tensors that are inside lists.
+    """
     try:
-        # An overload's __call__ only forwards to `_op`, at a tenth of a small call's time. Tracing needs it.
-        return (op if is_compiling() else getattr(op, "_op", op))(*args)
+        if is_compiling() or _has_torch_function(args + parts) or type(op) is not OpOverload:
+            return op(*args)
+        # What `op` comes to if nothing overrides it. Its own search is a sixth of a small call's time.
+        return _dispatch_call_boxed(op._handle, *args)
     except MemoryError as error:
         raise torch.OutOfMemoryError(str(error)) from None
     except NotImplementedError as error:

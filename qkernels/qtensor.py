@@ -191,7 +191,8 @@ class QTensor(TensorLike):
         check_float_dtype("dequantize: dtype", dtype)
         shape = self.shape
         cols = shape[-1] if len(shape) else 1
-        values = ops.call(ops.dequantize, self.parts, self.format.key, cols, ops.unless_fp32(dtype))
+        parts = self.parts
+        values = ops.call(ops.dequantize, parts, self.format.key, cols, ops.unless_fp32(dtype), parts=parts)
         return values if len(shape) else values.reshape(())
 
     def to(self, device: torch.device | str | int) -> QTensor:

@@ -120,5 +120,7 @@ def embedding(ids: Tensor, w: QTensor, *, out_dtype: torch.dtype | None = None) 
         raise ValueError(f"embedding: w has shape {tuple(shape)}; it must be a matrix, [N, K]")
     dtype = w.dtype if out_dtype is None else out_dtype
     check_float_dtype("embedding: out_dtype", dtype)
-    result: Tensor = ops.call(ops.embedding, ids, w.parts, w.format.key, shape[1], ops.unless_fp32(dtype))
+    result: Tensor = ops.call(
+        ops.embedding, ids, w.parts, w.format.key, shape[1], ops.unless_fp32(dtype), parts=w.parts
+    )
     return result

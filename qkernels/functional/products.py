@@ -59,7 +59,9 @@ def linear(
         check_float_dtype("linear: out_dtype", out_dtype)
     op = ops.quantized_mm if bias is not None and needs_grad(bias) else ops.quantized_mm_no_grad
     dtype = ops.unless_fp32(out_dtype)
-    result: Tensor = ops.call(op, x.parts, w.parts, w.format.key, bias, activation, dtype, x.format.key, k)
+    result: Tensor = ops.call(
+        op, x.parts, w.parts, w.format.key, bias, activation, dtype, x.format.key, k, parts=x.parts + w.parts
+    )
     return result
 
 
@@ -106,7 +108,19 @@ def quantized_linear(
         x, smooth, rotate, out_dtype = transformed(x, smooth, rotate), None, None, out_dtype or x.dtype
     op = ops.linear if needs_grad(x, bias) else ops.linear_no_grad
     result: Tensor = ops.call(
-        op, x, w.parts, w.format.key, bias, activation, out_dtype, key, scale, zero_point, smooth, rotate
+        op,
+        x,
+        w.parts,
+        w.format.key,
+        bias,
+        activation,
+        out_dtype,
+        key,
+        scale,
+        zero_point,
+        smooth,
+        rotate,
+        parts=w.parts,
     )
     return result
 
@@ -142,5 +156,7 @@ def grouped_linear(
     check_float_dtype("grouped_linear: out_dtype", dtype)
     parts, key = (x.parts, x.format.key) if isinstance(x, QTensor) else ((x,), None)
     op = ops.grouped_linear if needs_grad(parts[0], bias) else ops.grouped_linear_no_grad
-    result: Tensor = ops.call(op, parts, w.parts, w.format.key, bias, activation, dtype, key, k, offsets)
+    result: Tensor = ops.call(
+        op, parts, w.parts, w.format.key, bias, activation, dtype, key, k, offsets, parts=parts + w.parts
+    )
     return result

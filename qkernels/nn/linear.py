@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
+from torch._C import _dispatch_call_boxed, _has_torch_function, _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from qkernels import ops
 from qkernels.formats import Format, as_format, check_rotation
 from qkernels.functional import fake_quantize, quantize, quantized_linear
-from qkernels.functional.arguments import as_size, autocast_dtype
+from qkernels.functional.arguments import as_size, autocast_dtype, needs_grad
 from qkernels.functional.casts import transformed
 from qkernels.layer_input import LayerInput
 from qkernels.nn import stored
@@ -23,7 +23,7 @@ from qkernels.nn.float_layers import is_conv1d, is_linear, weight_matrix
 from qkernels.nn.static import check_static, fixed_input
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
-_eager_linear = getattr(ops.linear_no_grad, "_op", ops.linear_no_grad)  # As in ops.call.
+_LINEAR = getattr(ops.linear_no_grad, "_handle", None)  # As in ops.call.
 
 
 class Linear(torch.nn.Linear):
@@ -279,24 +279,25 @@ class Linear(torch.nn.Linear):
         # up to a microsecond. So plain inference reads the layer's state directly, unless a subclass may
         # have overridden it, and leaves the checks to the operator.
         if (
-            not (is_compiling() or is_grad_enabled() or _is_any_autocast_enabled())
+            not (is_compiling() or _is_any_autocast_enabled())
             and type(self) is Linear
             and type(input) is Tensor
             and forward_ad._current_level < 0
         ):
             state = self.__dict__
             buffers, format, tail = state["_buffers"], state["input_format"], state["_tail"]
+            bias, smooth, rotate = state["_parameters"]["bias"], buffers["smooth"], state["rotate"]
             if (
-                not state["simulate"]
-                and (format is not None or (buffers["smooth"] is None and state["rotate"] is None))
+                not (state["simulate"] or (is_grad_enabled() and needs_grad(input, bias)))
+                and (format is not None or (smooth is None and rotate is None))
                 and (tail is None or input.shape[-1:] == tail)
+                and not _has_torch_function((bias, *buffers.values()))
             ):
                 try:
-                    result: Tensor = _eager_linear(
-                        input, [*map(buffers.get, state["_weight_buffers"])], state["weight_format"].key,
-                        state["_parameters"]["bias"], None, None, None if format is None else format.key,
-                        buffers["input_scale"], buffers["input_zero_point"], buffers["smooth"],
-                        state["rotate"],
+                    result: Tensor = _dispatch_call_boxed(
+                        _LINEAR, input, [*map(buffers.get, state["_weight_buffers"])],
+                        state["weight_format"].key, bias, None, None, None if format is None else format.key,
+                        buffers["input_scale"], buffers["input_zero_point"], smooth, rotate,
                     )  # fmt: skip
                     return result
                 except Exception:
