@@ -1,4 +1,4 @@
-"""quantize, dequantize and fake_quantize against the reference, bit for bit."""
+"""The casts in both directions, and rotations, against the reference, bit for bit."""
 
 import functools
 
@@ -6,18 +6,9 @@ import pytest
 import torch
 
 import qkernels as qk
-from qkernels import Format, QTensor, reference
-from qkernels.testing.cases import (
-    CASTS,
-    DTYPES,
-    FORMATS,
-    LARGE_CASTS,
-    VALUES,
-    CastCase,
-    on_threads,
-    place,
-    random_bits,
-)
+from qkernels import Format, reference
+from qkernels.testing import cases
+from qkernels.testing.cases import DTYPES, VALUES, CastCase, on_threads, place
 from qkernels.testing.checks import assert_same_bits
 
 
@@ -29,17 +20,22 @@ def results_of(case):
     return (
         q,
         values,
-        values if case.scale is None or case.smooth else reference.fake_quantize(**case.inputs()),
+        values if case.scale is None or not case.fakes else reference.fake_quantize(**case.inputs()),
     )
 
 
-@pytest.mark.parametrize("case", CASTS + LARGE_CASTS, ids=str)
+CASTS = (
+    cases.CASTS + cases.LARGE_CASTS + cases.ROTATED_CASTS + cases.LARGE_ROTATED_CASTS + cases.BATCHED_CASTS
+)
+
+
+@pytest.mark.parametrize("case", CASTS, ids=str)
 def test_casts(case, device):
     inputs, (q, values, faked) = case.inputs(device), results_of(case)
     assert_same_bits(on_threads(qk.quantize)(**inputs), q)
     assert_same_bits(on_threads(place(q, device, case.offset).dequantize)(), values)
     assert_same_bits(inputs["x"], case.inputs()["x"], "the input")
-    if not case.smooth:
+    if case.fakes:
         assert_same_bits(on_threads(qk.fake_quantize)(**inputs), faked)
         assert on_threads(qk.fake_quantize)(**inputs, out=inputs["x"]) is inputs["x"]
         assert_same_bits(inputs["x"], faked, "in place")
@@ -134,22 +130,51 @@ def test_rows_of_many_whole_vectors(name, dtype, device):
     for values in VALUES:
         x = CastCase(name, (2, 2192), dtype, values).inputs()["x"]
         for scale in (None, 2.0**-55, 0.25, 2.0**55):
+            given = {"scale": scale, "zero_point": -3 if scale and qk.FORMATS[name].zero_point else None}
             for function in ("quantize", "fake_quantize"):
-                actual = getattr(qk, function)(x.to(device), name, scale=scale)
-                assert_same_bits(
-                    actual, getattr(reference, function)(x, name, scale=scale), f"{values}, {scale}"
-                )
+                actual = getattr(qk, function)(x.to(device), name, **given)
+                assert_same_bits(actual, getattr(reference, function)(x, name, **given), f"{values}, {scale}")
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_any_stored_bytes_dequantize(name, device):
-    format, generator = FORMATS[name], torch.Generator().manual_seed(0)
-    data = random_bits((33, format.row_bytes(197)), format.data_dtype, generator)
-    scale = random_bits(format.scale_shape(33, 197), format.scale_dtype, generator)
-    overall = torch.tensor(0.3) if format.scale == "e4m3" else None
-    q = QTensor(data, scale, format, shape=(33, 197), global_scale=overall)
+@pytest.mark.parametrize("case", cases.STORED, ids=str)
+def test_any_stored_bytes_dequantize(case, device):
+    q = case.inputs()["q"]
     for dtype in DTYPES:
-        assert_same_bits(q.to(device).dequantize(dtype), reference.dequantize(q, dtype))
+        assert_same_bits(case.inputs(device)["q"].dequantize(dtype), reference.dequantize(q, dtype))
+
+
+@pytest.mark.parametrize("case", cases.HADAMARDS + cases.LARGE_HADAMARDS, ids=str)
+def test_hadamard(case, device):
+    inputs = case.inputs(device)
+    assert_same_bits(on_threads(qk.hadamard)(**inputs), reference.hadamard(**case.inputs()))
+    assert_same_bits(inputs["x"], case.inputs()["x"], "the input")
+
+
+@pytest.mark.parametrize("case", cases.EMBEDDINGS, ids=str)
+def test_embedding(case, device):
+    assert_same_bits(on_threads(qk.embedding)(**case.inputs(device)), reference.embedding(**case.inputs()))
+
+
+@pytest.mark.parametrize("case", cases.BAD_IDS, ids=str)
+def test_ids_outside_the_table(case, device):
+    if device == "cuda":
+        assert_same_bits(qk.embedding(**case.inputs(device)), reference.embedding(**case.inputs()))
+    else:
+        with pytest.raises(IndexError, match="embedding"):
+            qk.embedding(**case.inputs())
+
+
+@pytest.mark.parametrize("type", ["fp16", "bf16"])
+def test_every_tie_of_a_16_bit_scale(type, device):
+    format = Format("int8", (1, 1), type)
+    lower = torch.arange(2**15).to(torch.int16).view(format.scale_dtype).double()
+    ties = ((lower[:-1] + lower[1:]) / 2).float()
+    scale = (ties[ties.isfinite()].view(torch.int32) + torch.tensor([[-1], [0], [1]]).int()).view(
+        torch.float32
+    )
+    for x, given in ((torch.ones_like(scale), scale), (scale * 127, None)):
+        actual = qk.quantize(x.to(device), format, scale=place(given, device))
+        assert_same_bits(actual, reference.quantize(x, format, scale=given))
 
 
 @pytest.mark.parametrize("cols", [1, 15, 33, 127])
@@ -172,7 +197,18 @@ def test_a_scalar_is_one_block(name, device):
     assert_same_bits(qk.fake_quantize(x.to(device), name), q.dequantize())
 
 
-@pytest.mark.parametrize("name", ["int8_tensor", "fp8_block", "nvfp4", "int8_columns", "int4_1x7"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "int8_tensor",
+        "fp8_block",
+        "nvfp4",
+        "int8_columns",
+        "int4_1x7",
+        "int8_tensor_fp16_zp",
+        "int7_3x5_bf16_zp",
+    ],
+)
 def test_thread_count_changes_no_bit(name):
     inputs = CastCase(name, (517, 515)).inputs()
     expected = reference.quantize(**inputs)

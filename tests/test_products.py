@@ -1,5 +1,6 @@
-"""linear against the reference: bit for bit for int8 x int8, within a bound from the inputs otherwise."""
+"""Products against the reference: bit for bit for int8 x int8, otherwise within a bound from the inputs."""
 
+import itertools
 import math
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 
 import qkernels as qk
 from qkernels import QTensor, reference
+from qkernels.testing import cases
 from qkernels.testing.cases import DTYPES, LARGE_PRODUCTS, PRODUCTS, CastCase, ProductCase, on_threads, place
-from qkernels.testing.checks import assert_same_bits, check_product
+from qkernels.testing.checks import assert_same_bits, check_grouped, check_product
 
 
 def check_linear(case, device):
@@ -20,6 +22,21 @@ def check_linear(case, device):
 @pytest.mark.parametrize("case", PRODUCTS + LARGE_PRODUCTS, ids=str)
 def test_products(case, device):
     check_linear(case, device)
+
+
+@pytest.mark.parametrize("case", cases.GROUPED + cases.LARGE_GROUPED, ids=str)
+def test_grouped_products(case, device):
+    out = on_threads(qk.grouped_linear)(**case.inputs(device))
+    check_grouped(out, **case.inputs(), tensor_cores=device == "cuda")
+
+
+@pytest.mark.parametrize("case", cases.BAD_OFFSETS, ids=str)
+def test_bad_offsets(case, device):
+    if device == "cuda":
+        check_grouped(qk.grouped_linear(**case.inputs(device)), **case.inputs())
+    else:
+        with pytest.raises(ValueError, match="offsets"):
+            qk.grouped_linear(**case.inputs())
 
 
 @pytest.mark.slow
@@ -34,7 +51,7 @@ def test_every_pair_of_formats(x, device):
 @pytest.mark.parametrize("m", [1, 5, 70])
 def test_one_hot_rows_select_weights(w, m, device):
     # The bound grows with the whole sum, so it could hide one misplaced weight. One term cannot hide.
-    weight = ProductCase("float", w, (m, 37, 330), values="codes").inputs()["w"]
+    weight = ProductCase("float", w, (m, 37, 330), values="signed").inputs()["w"]
     x = torch.eye(330)
     out = torch.cat([qk.linear(rows.to(device), weight.to(device)) for rows in x.split(m)])
     check_product(out, x, weight, tensor_cores=device == "cuda")
@@ -45,8 +62,11 @@ def test_one_hot_rows_select_weights(w, m, device):
 def test_few_rows_with_any_block_size(element, block, device):
     # Kernels differ in how many columns they take to share a scale.
     inputs = ProductCase("float", "float", (3, 37, 600)).inputs()
-    weight = reference.quantize(inputs["w"], qk.Format(element, (1, block)))
-    for x in (inputs["x"][:1], inputs["x"][:2], inputs["x"]):
+    formats = [qk.Format(element, (1, block))]
+    if element.startswith("int"):
+        formats.append(qk.Format(element, (1, block), "fp16", zero_point=True))
+    weights = [reference.quantize(inputs["w"], format) for format in formats]
+    for weight, x in itertools.product(weights, (inputs["x"][:1], inputs["x"][:2], inputs["x"])):
         check_product(qk.linear(x.to(device), weight.to(device)), x, weight, tensor_cores=device == "cuda")
 
 
@@ -79,6 +99,19 @@ def test_extreme_operands_with_an_ordinary_product(x_size, w_size, w, m, device)
     weight = QTensor(codes.data, scale, w, global_scale=global_scale)
     x[:, 1:] *= torch.arange(1, 256) % 97 == 0  # Few terms, so that one which is wrong stands out.
     check_product(qk.linear(x, weight), x, weight)
+
+
+@pytest.mark.parametrize("m", [1, 3, 20])
+@pytest.mark.parametrize("w", ["int4_zp", "int8_rows_zp", "int3_1x128_fp16_zp"])
+def test_codes_at_their_zero_point_add_nothing(w, m, device):
+    # Subtracting zero point times sum(x) afterwards would leave the rounding errors of two large sums.
+    x, weight, *_ = ProductCase("float", w, (m, 19, 512)).inputs().values()
+    codes = torch.full(weight.shape, 3, dtype=torch.int8)
+    codes[:, 77] = 2
+    zero_point = torch.full_like(weight.zero_point, 3)
+    weight = QTensor.from_codes(codes, weight.scale, weight.format, zero_point=zero_point)
+    x[:, 77] *= 2.0**-20
+    check_product(qk.linear(x.to(device), weight.to(device)), x, weight, tensor_cores=device == "cuda")
 
 
 @pytest.mark.parametrize("w", ["fp8", "mxfp8", "nf4", "nvfp4"])
@@ -147,7 +180,7 @@ def test_thread_count_changes_no_bit_of_an_int8_product(m):
         assert_same_bits(on_threads(qk.linear, threads)(**inputs), expected)
 
 
-@pytest.mark.parametrize("w", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("w", ["fp8", "nvfp4", "int4_zp"])
 @pytest.mark.parametrize("m", [1, 5, 40])
 def test_a_float_product_has_the_same_bits_however_threads_share_it(m, w):
     inputs = ProductCase("float", w, (m, 2051, 1100), values="codes", bias=True).inputs()

@@ -1,10 +1,12 @@
 """Seeded property tests: drawn formats, shapes, layouts, dtypes, thread counts and bit patterns."""
 
 import contextlib
+import itertools
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
 
 import qkernels as qk
 from qkernels import Format, QTensor, reference
@@ -17,19 +19,16 @@ from qkernels.testing.cases import (
     on_threads,
     random_bits,
     sample,
+    stored,
 )
-from qkernels.testing.checks import assert_same_bits, check_fused, check_product
+from qkernels.testing.checks import assert_same_bits, check_fused, check_grouped, check_product
 
 
 def valid_formats(block):
-    for element in qk.formats.ELEMENTS:
-        for scale, rule in [
-            ("fp32", "floor"),
-            ("e4m3", "floor"),
-            *(("e8m0", r) for r in qk.formats.SCALE_RULES),
-        ]:
-            with contextlib.suppress(ValueError):
-                yield Format(element, block, scale, rule)
+    tables = (qk.formats.ELEMENTS, qk.formats.SCALES, qk.formats.SCALE_RULES, (False, True))
+    for element, scale, rule, zero_point in itertools.product(*tables):
+        with contextlib.suppress(ValueError):
+            yield Format(element, block, scale, rule, zero_point)
 
 
 # Sizes cluster around the multiples of 8 where vectors, bytes and blocks end.
@@ -42,15 +41,18 @@ shapes = st.builds(lambda leading, cols: (*leading, cols), st.lists(st.integers(
 shapes |= st.tuples(sizes, sizes)
 dtypes = st.sampled_from(DTYPES)
 generators = st.integers(0, 2**32).map(lambda seed: torch.Generator().manual_seed(seed))
+stored_kinds = st.sampled_from(["normal", "signed"])
 thread_counts = st.integers(1, 5)
+
+
+def rotations(cols):
+    return st.sampled_from([2**power for power in range(9) if cols % 2**power == 0])
 
 
 def laid_out(draw, tensor, device):
     """The same values on `device`, at a drawn offset, with drawn gaps and order of dimensions."""
     if isinstance(tensor, QTensor):
-        data, scale = laid_out(draw, tensor.data, device), laid_out(draw, tensor.scale, device)
-        more = {"shape": tensor.shape, "dtype": tensor.dtype, "global_scale": tensor.to(device).global_scale}
-        return QTensor(data, scale, tensor.format, **more)
+        return pytree.tree_map(lambda part: laid_out(draw, part, device), tensor)
     if not isinstance(tensor, torch.Tensor):
         return tensor
     offset, strides, span = draw(st.integers(0, 9)), [0] * tensor.dim(), 1
@@ -85,6 +87,7 @@ def test_casts_match_the_reference(device, data, format, shape, dtype, scale, ge
 
     if data.draw(st.booleans()):
         inputs["smooth"] = draw_values(data.draw, shape[-1:], data.draw(dtypes), generator)
+    inputs["rotate"] = data.draw(st.none() | rotations(shape[-1]))
     q = on_threads(qk.quantize, threads)(**all_laid_out(data.draw, inputs, device))
     assert_same_bits(q, reference.quantize(**inputs))
     dtype = data.draw(dtypes)
@@ -98,10 +101,10 @@ def test_casts_match_the_reference(device, data, format, shape, dtype, scale, ge
 def test_products_are_within_their_bound(
     device, data, x_format, w_format, shape, n, dtype, generator, threads
 ):
-    x, w, bias = (sample(size, dtype, "normal", generator) for size in (shape, (n, shape[-1]), (n,)))
+    x, bias = (sample(size, dtype, "normal", generator) for size in (shape, (n,)))
     inputs = {
-        "x": reference.quantize(x, x_format) if x_format else x,
-        "w": reference.quantize(w, w_format),
+        "x": stored(x_format, shape, dtype, data.draw(stored_kinds), generator) if x_format else x,
+        "w": stored(w_format, (n, shape[-1]), dtype, data.draw(stored_kinds), generator),
         "bias": data.draw(st.sampled_from([None, bias])),
         "activation": data.draw(st.sampled_from([None, "relu", "gelu", "silu"])),
         "out_dtype": data.draw(st.none() | dtypes),
@@ -148,3 +151,50 @@ def test_fused_casts_are_within_their_bound(device, data, function, format, shap
         function,
         inputs,
     )
+
+
+@settings(max_examples=60)
+@given(st.data(), shapes, dtypes, generators, thread_counts)
+def test_hadamard_matches_the_reference(device, data, shape, dtype, generator, threads):
+    inputs = {"x": draw_values(data.draw, shape, dtype, generator), "size": data.draw(rotations(shape[-1]))}
+    actual = on_threads(qk.hadamard, threads)(**all_laid_out(data.draw, inputs, device))
+    assert_same_bits(actual, reference.hadamard(**inputs))
+
+
+@settings(max_examples=80)
+@given(st.data(), formats, st.tuples(st.integers(0, 4), st.integers(0, 9), sizes), dtypes, generators)
+def test_batched_casts_match_the_reference(device, data, format, shape, dtype, generator):
+    inputs = {"x": draw_values(data.draw, shape, dtype, generator), "format": format, "batched": True}
+    inputs |= given_parts(data.draw(st.sampled_from([None, *SCALES])), format, shape, generator, batched=True)
+    q, expected = qk.quantize(**all_laid_out(data.draw, inputs, device)), reference.quantize(**inputs)
+    assert_same_bits(q, expected)
+    assert_same_bits(laid_out(data.draw, q, device).dequantize(), reference.dequantize(expected))
+
+
+@settings(max_examples=60)
+@given(st.data(), formats, st.integers(1, 40), sizes, dtypes, generators, thread_counts)
+def test_embeddings_match_the_reference(device, data, format, rows, cols, dtype, generator, threads):
+    ids = data.draw(st.lists(st.integers(0, rows - 1), max_size=20))
+    inputs = {
+        "ids": torch.tensor(ids, dtype=data.draw(st.sampled_from([torch.int32, torch.int64]))),
+        "w": stored(format, (rows, cols), dtype, "bits", generator),
+        "out_dtype": data.draw(st.none() | dtypes),
+    }
+    actual = on_threads(qk.embedding, threads)(**all_laid_out(data.draw, inputs, device))
+    assert_same_bits(actual, reference.embedding(**inputs))
+
+
+@settings(max_examples=80)
+@given(st.data(), st.none() | formats, formats, st.integers(0, 50), st.integers(0, 40), sizes, generators)
+def test_grouped_products_are_within_their_bound(device, data, x_format, w_format, m, n, k, generator):
+    ends, dtype = sorted(data.draw(st.lists(st.integers(0, m), max_size=5))), data.draw(dtypes)
+    x, bias = (sample(size, dtype, "normal", generator) for size in ((m, k), (len(ends), n)))
+    inputs = {
+        "x": reference.quantize(x, x_format) if x_format else x,
+        "w": stored(w_format, (len(ends), n, k), dtype, data.draw(stored_kinds), generator, batched=True),
+        "offsets": torch.tensor(ends, dtype=torch.int32),
+        "bias": data.draw(st.sampled_from([None, bias])),
+        "activation": data.draw(st.sampled_from([None, "relu", "gelu", "silu"])),
+    }
+    out = on_threads(qk.grouped_linear, data.draw(thread_counts))(**all_laid_out(data.draw, inputs, device))
+    check_grouped(out, **inputs, tensor_cores=device == "cuda")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from qkernels.algorithms.recipe import Recipe
 from qkernels.algorithms.statistics import Observation
 from qkernels.functional import quantize
 from qkernels.model import ranks
-from qkernels.nn import Linear, tensor_scale, weight_matrix
+from qkernels.nn import Linear, tensor_scale, tensor_zero_point, weight_matrix
+from qkernels.qtensor import QTensor
 
 ALPHAS = (None, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 ALPHA_STEPS = (-0.1, -0.05, 0.05, 0.1)
@@ -42,6 +44,11 @@ def smoothing_factors(input_amax: Tensor, weight_amax: Tensor, alpha: float) -> 
     return factors.clamp(2.0**-100, 2.0**100).float()  # Their reciprocals must be normal numbers too.
 
 
+def _overflows(q: QTensor) -> bool:
+    """Of finite values: whether a scale was too large for its 16 bits, which makes its block NaN."""
+    return q.scale.element_size() == 2 and bool(q.scale.isnan().any())
+
+
 class Tuner:
     """Builds one layer under any :class:`Choice`, and measures its error."""
 
@@ -59,16 +66,36 @@ class Tuner:
             return None
         return smoothing_factors(self.observation.amax, self.weight_amax, choice.alpha)
 
+    def _input_range(self, choice: Choice) -> QTensor | None:
+        """A cast of the smoothed input's two ends. It has the scale that all of the input would get."""
+        if self.recipe.input is None or self.observation is None:
+            return None
+        factors = self.factors(choice)
+        reach = self.observation.reach if factors is None else self.observation.reach / factors
+        below, above = reach.amax(1) * choice.clip
+        return quantize(torch.stack([-below, above])[None], self.recipe.input)
+
     def build(self, choice: Choice, simulate: bool = False) -> Linear:
         weight, input, _, static = self.recipe
-        factors, scale = self.factors(choice), None
-        if static and input is not None and self.observation is not None:
-            amax = self.observation.amax if factors is None else self.observation.amax / factors
-            # The scale that a dynamic cast would give a tensor with this maximum, whatever the format's rule.
-            scale = tensor_scale(quantize((amax.max() * choice.clip).reshape(1, 1), input))
+        ends = self._input_range(choice) if static else None
         return Linear.from_float(
-            self.module, weight, input, smooth=factors, input_scale=scale, simulate=simulate
+            self.module,
+            weight,
+            input,
+            smooth=self.factors(choice),
+            input_scale=None if ends is None else tensor_scale(ends),
+            input_zero_point=None if ends is None else tensor_zero_point(ends),
+            simulate=simulate,
         )
+
+    def _trial(self, choice: Choice) -> Linear | None:
+        """The layer without its bias, or None if its scales overflow. All processes get the same answer."""
+        ends = self._input_range(choice)
+        if ends is not None and _overflows(ends):
+            return None
+        layer = self.build(choice)
+        layer.register_parameter("bias", None)
+        return None if _overflows(layer.weight) else layer
 
     @torch.no_grad()
     def choose(self) -> tuple[Choice, float]:
@@ -83,18 +110,29 @@ class Tuner:
                 rows = self.observation.as_if_unseen(rows)
         rows, counts = rows.to(self.weight.device), counts.to(self.weight.device)
         errors: dict[Choice, float] = {}
+        overflowed: set[Choice] = set()
 
         with torch.autocast(rows.device.type, enabled=False):
             # In slices, so that a 16-bit weight is never held whole in fp32.
             exact = torch.cat([rows @ part.float().t() for part in self.weight.split(512)], dim=1)
             size = torch.linalg.vector_norm(exact, dim=1, dtype=torch.float64)
 
+            def error_of(choice: Choice) -> float:
+                layer = self._trial(choice)
+                if layer is None:
+                    overflowed.add(choice)
+                    return math.inf
+                return self._error(layer(rows).sub_(exact), size, counts)
+
             def best_of(choices: Sequence[Choice]) -> Choice:
                 for choice in choices:
                     if choice not in errors:
-                        layer = self.build(choice)
-                        layer.register_parameter("bias", None)
-                        errors[choice] = self._error(layer(rows).sub_(exact), size, counts)
+                        errors[choice] = error_of(choice)
+                if overflowed.issuperset(errors):
+                    raise ValueError(
+                        "its weights or inputs are too large for 16-bit scales, and would become NaN; "
+                        "use formats with fp32 scales, or name it in skip"
+                    )
                 return min(errors, key=errors.__getitem__)
 
             smooth = self.recipe.smooth

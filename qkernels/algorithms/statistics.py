@@ -39,7 +39,7 @@ class _TopRows:
 
 
 class Observation:
-    """One layer's input: each channel's largest magnitude, and a sample of its rows.
+    """One layer's input: each channel's largest magnitude and range, and a sample of its rows.
 
     A few tokens of a language model carry values hundreds of times the rest, and the model depends on them.
     A uniform sample would miss them, and a search would then clip them away. So the rows with the largest
@@ -48,6 +48,8 @@ class Observation:
 
     def __init__(self, cols: int, dtype: torch.dtype) -> None:
         self.amax = torch.zeros(cols, dtype=torch.float32, device="cpu")
+        # How far each channel reaches below zero, and above it.
+        self.reach = self.amax.repeat(2, 1)
         self.reached = False
         self._runner_up = self.amax
         self._count = 0
@@ -63,6 +65,7 @@ class Observation:
         rows = x.detach().reshape(-1, x.shape[-1])
         self.reached = True
         self._count += len(rows)
+        self.reach = torch.maximum(self.reach, torch.stack([-rows.amin(0), rows.amax(0)]).float().cpu())
         magnitudes = rows.abs()
         displaced, ordinary = self._extreme.offer(rows, magnitudes.amax(1).float().cpu())
         largest, where = magnitudes.max(0, keepdim=True)
@@ -83,10 +86,10 @@ class Observation:
         return rows, counts
 
     def as_if_unseen(self, rows: Tensor) -> Tensor:
-        """``rows``, with each channel's record broken again by the margin that set it.
+        """``rows``, with each channel's largest magnitude raised by its lead over the second largest.
 
-        A scale fixed from this data never clips this data, but new data sets new records. Without this, a
-        search prefers scales that fit each channel tightly, and that clip everywhere once in use.
+        A scale fixed from this data never clips this data, but later inputs will be larger still. Without
+        this, a search prefers scales that fit each channel tightly, and that clip everywhere once in use.
         """
         return torch.where(rows.abs() == self.amax, rows + rows.sign() * (self.amax - self._runner_up), rows)
 
@@ -96,6 +99,7 @@ class Observation:
         amax = self.amax.nan_to_num(nan=math.inf, posinf=math.inf)
         joined = ranks.largest(torch.cat([amax, amax.new_tensor([self.reached])]))
         self.amax, self.reached = joined[:-1], bool(joined[-1])
+        self.reach = ranks.largest(self.reach)
         self._runner_up = ranks.largest(torch.where(amax == self.amax, self._runner_up, amax))
 
 

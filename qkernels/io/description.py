@@ -1,7 +1,7 @@
-"""A checkpoint's JSON description: version 1, as docs/checkpoints.md defines it.
+"""A checkpoint's JSON description, as docs/checkpoints.md defines it.
 
-Stored checkpoints must open in every later release. So formats are spelled out rather than named, and any
-change that an older reader would misread needs a new version, with this reader kept beside it.
+Stored checkpoints must open in every later release. So formats are spelled out rather than named, and a
+checkpoint gets the earliest version whose readers understand all of it.
 """
 
 from __future__ import annotations
@@ -19,10 +19,16 @@ from qkernels.formats import Format
 from qkernels.nn import Linear
 
 FILE = "qkernels.json"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 64 * 2**20
 WEIGHTS_FILE = re.compile(r"qkernels-[0-9a-f]{16}\.safetensors")
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+# All that version 1 can hold. Its readers would call any other element or scale damage.
+_FIRST_ELEMENTS = ("int8", "int4", "nf4", "e4m3", "e5m2", "e3m2", "e2m3", "e2m1")
+_FIRST_SCALES = ("fp32", "e8m0", "e4m3")
+# Keys that version 2 adds, and what their absence means. Readers of version 1 would ignore them.
+_ADDED_KEYS = {"zero_point": False, "rotate": None}
 
 
 def _field(record: Any, name: str, kind: type) -> Any:
@@ -33,9 +39,25 @@ def _field(record: Any, name: str, kind: type) -> Any:
     return record[name]
 
 
+def _added_field(record: dict[str, Any], name: str, kind: type) -> Any:
+    return _field(record, name, kind) if name in record else _ADDED_KEYS[name]
+
+
+def _record(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if name not in _ADDED_KEYS or value != _ADDED_KEYS[name]}
+
+
 def _format(record: Any) -> Format:
     element, scale, rule = (_field(record, name, str) for name in ("element", "scale", "scale_rule"))
-    return Format(element, _field(record, "block", list), scale, rule)
+    return Format(
+        element, _field(record, "block", list), scale, rule, _added_field(record, "zero_point", bool)
+    )
+
+
+def _is_in_version_1(format: Format | None) -> bool:
+    return format is None or (
+        format.element in _FIRST_ELEMENTS and format.scale in _FIRST_SCALES and not format.zero_point
+    )
 
 
 @dataclass(frozen=True)
@@ -51,6 +73,7 @@ class LayerSpec:
     smooth: bool
     static: bool
     simulate: bool
+    rotate: int | None = None
 
     @classmethod
     def of(cls, layer: Linear) -> LayerSpec:
@@ -67,6 +90,7 @@ class LayerSpec:
             smooth=layer.smooth is not None,
             static=layer.input_scale is not None,
             simulate=layer.simulate,
+            rotate=layer.rotate,
         )
 
     @classmethod
@@ -76,11 +100,16 @@ class LayerSpec:
             raise ValueError(f"'dtype' is {reprlib.repr(dtype)}, not one of {', '.join(DTYPES)}")
         return cls(
             dtype=dtype,
+            rotate=_added_field(record, "rotate", int),
             weight=_format(_field(record, "weight", dict)),
             input=None if record.get("input", {}) is None else _format(_field(record, "input", dict)),
             **{name: _field(record, name, int) for name in ("in_features", "out_features")},
             **{name: _field(record, name, bool) for name in ("bias", "smooth", "static", "simulate")},
         )
+
+    @property
+    def version(self) -> int:
+        return 1 if self.rotate is None and all(map(_is_in_version_1, (self.weight, self.input))) else 2
 
     def meta_layer(self) -> Linear:
         """A layer whose tensors have the right shapes and dtypes, and no memory."""
@@ -115,8 +144,15 @@ class Contents:
             raise ValueError("'aliases' and 'optional' must hold names")
         return cls(layers, aliases, optional, _field(record, "training", bool))
 
+    @property
+    def version(self) -> int:
+        return max((layer.version for layer in self.layers.values()), default=1)
+
+    def to_record(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=_record)
+
     def to_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        return json.dumps(self.to_record(), separators=(",", ":"))
 
     def matches(self, text: str) -> bool:
         try:
@@ -135,8 +171,8 @@ class Weights:
 
 
 def write(path: Path, weights: Weights, contents: Contents) -> None:
-    record = {"format": "qkernels", "version": VERSION, "weights": asdict(weights), **asdict(contents)}
-    data = (json.dumps(record, indent=1) + "\n").encode()
+    record = {"format": "qkernels", "version": contents.version, "weights": asdict(weights)}
+    data = (json.dumps(record | contents.to_record(), indent=1) + "\n").encode()
     if len(data) > MAX_BYTES:
         raise ValueError(f"the description of {len(contents.layers)} layers exceeds {MAX_BYTES} bytes")
     path.write_bytes(data)
@@ -154,14 +190,17 @@ def read(path: Path) -> tuple[Weights, Contents]:
         version = _field(record, "version", int)
         if version < 1:
             raise ValueError(f"'version' is {version}")
-        if version == 1:
+        if version <= VERSION:
             entry = _field(record, "weights", dict)
             weights = Weights(
                 _field(entry, "file", str), _field(entry, "bytes", int), _field(entry, "sha256", str)
             )
             if not WEIGHTS_FILE.fullmatch(weights.file):  # So it cannot lead out of the folder.
                 raise ValueError(f"{reprlib.repr(weights.file)} is not the name of a weights file")
-            return weights, Contents.parse(record)
+            contents = Contents.parse(record)
+            if version < contents.version:
+                raise ValueError(f"'version' is {version}, but its layers need {contents.version}")
+            return weights, contents
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     raise ValueError(

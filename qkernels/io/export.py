@@ -47,16 +47,31 @@ _SCHEMES: dict[tuple[str, tuple[int, int], str], tuple[str, dict[str, Any]]] = {
         {**_FP4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"},
     ),
 }
+_PARTS = ("data", "scale", "global_scale")  # Those that _layer_tensors writes.
 
 # Sibling layers that vLLM runs as one product, with one NVFP4 tensor scale.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
+def _lacking(format: Format) -> list[str]:
+    """What the format has that no scheme does."""
+    elements, _, scales = zip(*_SCHEMES, strict=True)
+    return [
+        *([] if format.element in elements else [f"{format.element} elements"]),
+        *([] if format.scale in scales else [f"{format.scale} scales"]),
+        *(part for part in format.parts if part not in _PARTS),
+    ]
+
+
 def _arguments(role: str, format: Format, cols: int) -> tuple[str, dict[str, Any]]:
     entry = _SCHEMES.get((format.element, format.block, format.scale))
-    if entry is None or (role == "input" and entry[1]["strategy"] == "block"):
+    lacking = _lacking(format)
+    if entry is None or lacking or (role == "input" and entry[1]["strategy"] == "block"):
         known = ", ".join(str(Format(*key)) for key in _SCHEMES)
-        raise ValueError(f"compressed-tensors export has no {format_name(format)} {role}s; it writes {known}")
+        reason = f", for their {' and '.join(lacking)}" if lacking else ""
+        raise ValueError(
+            f"compressed-tensors export has no {format_name(format)} {role}s{reason}; it writes {known}"
+        )
     family, arguments = entry
     if cols % arguments.get("group_size", 1):
         raise ValueError(
@@ -90,6 +105,10 @@ def _layer_scheme(layer: Linear) -> dict[str, Any]:
     if layer.replaces_conv1d:
         raise ValueError(
             "it was a Conv1D, and compressed-tensors reads only torch.nn.Linear; use qkernels.save"
+        )
+    if layer.rotate is not None:
+        raise ValueError(
+            f"compressed-tensors export has no rotations, such as rotate={layer.rotate}; use qkernels.save"
         )
     smooth, static = layer.smooth is not None, layer.input_scale is not None
     return scheme(layer.weight_format, layer.input_format, smooth, static, layer.in_features)

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qkernels as qk
 from qkernels.io import description
+from qkernels.testing.cases import FORMATS
+from qkernels.testing.checks import assert_same_bits
 
 from .tiny import RECIPES, mlp, quantized_mlp, randn, run, snapshot, transformer
 
@@ -73,6 +75,73 @@ def test_loading_from_meta_never_makes_a_float_weight(saved):
     with Record():
         qk.load(fresh, saved)
     assert max(sizes) == 40  # The smoothing factors.
+
+
+def one_layer(**options):
+    return nn.Sequential(qk.nn.Linear.from_float(mlp(width=64)[0], **options))
+
+
+def saved_version(directory):
+    return json.loads((directory / description.FILE).read_text())["version"]
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+@pytest.mark.parametrize(
+    ("options", "version"),
+    [
+        ({"weight": "int4", "input": "int8", "rotate": 1}, 1),
+        ({"weight": "int4", "rotate": 32}, 2),
+        ({"weight": "int3:1:32:fp32:floor"}, 2),
+        ({"weight": "int8_group"}, 2),
+        ({"weight": "int8:1:-1:fp32:floor:zp"}, 2),
+        # No tensor tells of these, so a reader that skipped the key would run another model.
+        ({"weight": "int8", "input": "int8:1:-1:fp32:floor:zp"}, 2),
+        ({"weight": "int8", "input": "e4m3:1:-1:bf16:floor"}, 2),
+        (
+            {
+                "weight": "int8",
+                "input": "int6:-1:-1:fp32:floor:zp",
+                "input_scale": 0.1,
+                "input_zero_point": -7,
+            },
+            2,
+        ),
+    ],
+    ids=str,
+)
+def test_the_version_is_the_earliest_that_holds_the_model(options, version, simulate, tmp_path):
+    model = one_layer(**options, simulate=simulate)
+    qk.save(model, tmp_path)
+    assert saved_version(tmp_path) == version
+    loaded = qk.load(mlp(width=64, seed=5)[:1].to("meta"), tmp_path)
+    assert repr(loaded) == repr(model) and torch.equal(loaded(randn(5, 64)), model(randn(5, 64)))
+
+
+def test_every_format_round_trips(tmp_path):
+    model = nn.ModuleDict({name: one_layer(weight=f, input=f) for name, f in FORMATS.items()})
+    qk.save(model, tmp_path)
+    loaded = qk.load(nn.ModuleDict({name: mlp(width=64)[:1] for name in FORMATS}).to("meta"), tmp_path)
+    for name, layer in model.items():
+        assert_same_bits(loaded[name][0].weight, layer[0].weight)
+        assert_same_bits(loaded[name](randn(5, 64)), layer(randn(5, 64)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 2', '"version": 1', "its layers need 2"),
+        ('"rotate": 32', '"rotate": 16', "does not describe"),
+        ('"rotate": 32', '"rotate": 128', "layer '0'.*128"),
+        ('"rotate": 32', '"rotate": true', "'rotate' is True"),
+        ('"zero_point": true', '"zero_point": 1', "'zero_point' is 1"),
+        ('"zero_point": true', '"other": true', "does not describe"),
+    ],
+)
+def test_a_bad_description_of_version_2_is_refused(old, new, message, tmp_path):
+    qk.save(one_layer(weight="int4_zp", rotate=32), tmp_path)
+    path = tmp_path / description.FILE
+    path.write_text(path.read_text().replace(old, new))
+    assert_refused(mlp(width=64)[:1], tmp_path, message)
 
 
 def test_a_loaded_model_does_not_depend_on_the_files(saved):
@@ -162,7 +231,7 @@ def test_a_cut_flipped_or_missing_file_is_refused(saved):
     ("edit", "message"),
     [
         (lambda text: text[:200], "damaged"),
-        (lambda text: '{"format": "qkernels", "version": 2}', "version 2.*upgrade"),
+        (lambda text: '{"format": "qkernels", "version": 3}', "version 3.*upgrade"),
         (lambda text: text.replace("16,", "17,").replace("    16\n", "    17\n"), "does not describe"),
         (lambda text: text.replace('"qkernels-', '"../qkernels-'), "not the name of a weights file"),
         (lambda text: text.replace('"in_features": 40', f'"in_features": {2**70}'), "does not fit"),

@@ -54,17 +54,18 @@ def batch(folder, count):
     return language.encode(AutoTokenizer.from_pretrained(folder), TEXT)[: 64 * count].reshape(count, 64)
 
 
-def test_quantize_writes_a_folder_that_stands_alone(folder, text, tmp_path, capsys):
+@pytest.mark.parametrize("weight", ["int8", "int4_zp"])
+def test_quantize_writes_a_folder_that_stands_alone(weight, folder, text, tmp_path, capsys):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     out = tmp_path / "out"
-    options = ["--weight", "int8", "--input", "int8", "--smooth", "auto", "--text", text, "--out", out]
+    options = ["--weight", weight, "--input", "int8", "--smooth", "auto", "--text", text, "--out", out]
     assert command("quantize", folder, *options) == 0
     assert "model.layers.1.mlp.down_proj" in capsys.readouterr().out
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(out))
     expected = transformer("llama")
-    qk.quantize_model(expected, "int8", "int8", smooth="auto", calibrate=language.calibration(batch(out, 4)))
+    qk.quantize_model(expected, weight, "int8", smooth="auto", calibrate=language.calibration(batch(out, 4)))
     assert torch.equal(run(qk.load(model, out)), run(expected))
 
 
@@ -77,12 +78,16 @@ def test_quantize_exports_a_model_without_a_tokenizer(tmp_path):
 
 def test_compare_measures_each_recipe(folder, text, tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    recipes = ["int8/int8_tensor,smooth=0.5,static", "e2m1:1:32:e8m0:rceil"]
+    recipes = [
+        "int8/int8_tensor,smooth=0.5,static",
+        "e2m1:1:32:e8m0:rceil",
+        "int3:1:64:fp16:floor:zp/int8_group",
+    ]
     outputs = ["--json", tmp_path / "r.json", "--plot", tmp_path / "r.svg"]
     assert command("compare", folder, "--text", text, "--formats", *recipes, *outputs) == 0
     results = json.loads((tmp_path / "r.json").read_text())["results"]
     assert [result["recipe"] for result in results] == ["float32", *recipes]
-    assert results[0]["bytes"] > results[1]["bytes"] > results[2]["bytes"]
+    assert results[0]["bytes"] > results[1]["bytes"] > results[2]["bytes"] > results[3]["bytes"]
     loss = transformer("llama")(batch(folder, 8), labels=batch(folder, 8)).loss.item()
     assert results[0]["perplexity"] == pytest.approx(math.exp(loss), rel=1e-5)
     assert f"{results[2]['perplexity']:.2f}" in capsys.readouterr().out
@@ -136,6 +141,8 @@ def test_unusable_text_is_said_to_be(folder, text, content, message, capsys):
         ("quantize {model} --weight int8 --out {text}", "must be a folder"),
         ("quantize {model} --weight int8 --out {model}", "another model"),
         ("quantize {model} --weight nf4 --out {out} --compressed-tensors", "nf4"),
+        ("quantize {model} --weight int4_zp --out {out} --compressed-tensors", "zero_point"),
+        ("quantize {model} --weight e4m3:1:32:fp16:floor:zp --out {out}", "needs an integer"),
         ("quantize {out} --weight int8 --out {out}", "no config.json"),
         ("compare {model} --text {out}", "No such file"),
         ("compare {model} --text {text} --formats int8/int8,static", "int8_tensor"),

@@ -106,12 +106,24 @@ def test_fused_nvfp4_layers_can_share_a_scale(simulate, tmp_path):
         ({"weight": "fp8", "input": "fp8_block"}, "fp8_block inputs"),
         ({"weight": "nvfp4", "input": "nvfp4"}, "static=True"),
         ({"weight": "mxfp4"}, "'2'.*33 inputs"),
+        ({"weight": "int8:1:-1:fp32:floor:zp"}, "'0'.*weights, for their zero_point"),
+        ({"weight": "int8", "input": "int8:1:-1:fp32:floor:zp"}, "inputs, for their zero_point"),
+        ({"weight": "int8:1:-1:bf16:floor"}, "for their bf16 scales"),
+        ({"weight": "int7:1:-1:fp32:floor"}, "for their int7 elements"),
+        ({"weight": "int4_zp", "simulate": True}, "int4 elements and fp16 scales and zero_point"),
     ],
 )
 def test_what_the_layout_cannot_express_is_refused_by_name(recipe, message, tmp_path):
     model = mlp(width=64)
     qk.quantize_model(model, **recipe, calibrate=lambda model: model(randn(3, 64)))
     with pytest.raises(ValueError, match=message):
+        qk.export_compressed_tensors(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_rotated_layer_is_refused(tmp_path):
+    model = nn.Sequential(qk.nn.Linear.from_float(nn.Linear(64, 8), "int8", rotate=32))
+    with pytest.raises(ValueError, match=r"'0'.*rotate=32"):
         qk.export_compressed_tensors(model, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

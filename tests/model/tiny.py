@@ -15,6 +15,7 @@ RECIPES = {
     "mxfp6": {"weight": "mxfp6", "input": "mxfp8"},
     "nf4": {"weight": "nf4"},
     "simulated": {"weight": "mxfp4", "input": "int8_tensor", "static": True, "smooth": 0.5, "simulate": True},
+    "zero points": {"weight": "int4_zp", "input": "int8:-1:-1:bf16:floor:zp", "static": True, "smooth": 0.5},
 }
 
 

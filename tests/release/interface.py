@@ -16,6 +16,8 @@ from qkernels import cli
 NOT_IMPORTED = re.compile(r"qkernels\.(__main__|extension\.(jit_worker|nvcc_wrapper)|cli\.check_cases|csrc)")
 # The plumbing between the functions and the operators. Both of those ends are recorded.
 PLUMBING = re.compile(r"qkernels\.(ops\.|gradients\.|qtensor\.wrap$)")
+# Arguments of sysconf, and variables that the build sets for its own tools.
+NOT_SETTINGS = re.compile(r"SC_|CCACHE_DISABLE|PYTORCH_NVCC|TORCH_NO_COMPILER_WRAPPER")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -112,7 +114,7 @@ def settings():
     files = [*(package / "extension").glob("*.py"), *sources.rglob("*.cpp")]
     text = "".join(file.read_text() for file in files)
     names = set(re.findall(r'"(CXX|[A-Z]+_[A-Z_]+)"', text))
-    return dict.fromkeys(sorted(names))
+    return dict.fromkeys(sorted(name for name in names if not NOT_SETTINGS.match(name)))
 
 
 def describe(paths):
