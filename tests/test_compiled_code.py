@@ -13,11 +13,14 @@ from qkernels.extension.toolchain import package_dirs
 
 pytestmark = pytest.mark.slow
 
-# Patterns of mangled names: MathE<n> is the n-th of qk::cuda::Math, and DecoderILi<n> decodes n bits.
-STREAM, TILED, TILED_DECODE = "13stream_kernel", "12tiled_kernel", "19tiled_decode_kernel"
-MMA_SYNC = f"({STREAM}|{TILED}|{TILED_DECODE})"
-CUTLASS = "14cutlass_kernel"
-VECTOR_CASTS = "(cast_stream|cast_team|tensor_maxima|dequantize_vectors|fused_one_pass|fused_staged)"
+# Patterns of mangled names: MathE<n> and ScalesE<n> are the n-th of those enums in product_plan.h, and
+# DecoderILi<n> decodes n bits.
+GEMV, GEMM, GEMM_DECODE = "11gemv_kernel", "11gemm_kernel", "18gemm_decode_kernel"
+MMA_SYNC = f"({GEMV}|{GEMM}|{GEMM_DECODE})"
+CUTLASS, GROUPED = "14cutlass_kernel", "19gemm_grouped_kernel"
+VECTOR_CASTS = (
+    r"\d(cast_flat|cast_tiled|tensor_maxima|dequantize_vectors|fused_one_pass|fused_staged|hadamard_chunks)I"
+)
 TUNED = [80, 89, 90]  # The default build's. For sm_120, a few kernels spill a few registers.
 
 INSTRUCTION = re.compile(r"/\*(\w{4,})\*/\s+(?:@!?U?P\w )?(.*?) *;.*\n\s+/\* 0x(\w+)")
@@ -96,16 +99,16 @@ def binary():
         (f"{MMA_SYNC}.*MathE[13]", [89], "QMMA.16832.F32.E4M3.E4M3"),
         (f"{MMA_SYNC}.*MathE2", [89], "QMMA.16832.F32.E5M2.E5M2"),
         (f"{MMA_SYNC}.*(Decoder|MathE5)", None, "HMMA.16816.F32.BF16"),
-        (f"{STREAM}.*(MathE0|DecoderILi[48])", None, r"LDG\S*LTC128B\S*\.128"),
-        (f"{TILED_DECODE}.*DecoderILi[48]", None, r"LDG\S*LTC128B\S*\.128"),
-        (f"({TILED}.*MathE0|{TILED_DECODE})", None, r"LDGSTS\S*\.128"),
-        (f"{TILED}.*MathE0", None, r"LDSM\.16\.M88\.4"),
+        (f"{GEMV}.*(MathE0|DecoderILi[48])", None, r"LDG\S*LTC128B\S*\.128"),
+        (f"{GEMM_DECODE}.*DecoderILi[48]", None, r"LDG\S*LTC128B\S*\.128"),
+        (f"({GEMM}.*MathE0|{GEMM_DECODE})", None, r"LDGSTS\S*\.128"),
+        (f"{GEMM}.*MathE0", None, r"LDSM\.16\.M88\.4"),
         (f"{CUTLASS}.*S32S8S8", [90], "IGMMA.64x128x32.S8.S8"),
         (f"{CUTLASS}.*F32E4M3E4M3", [90], "QGMMA.64x128x32.F32.E4M3.E4M3"),
         (CUTLASS, [90], r"UTMALDG\S*MULTICAST"),
         (CUTLASS, [90], "USETMAXREG"),
         (VECTOR_CASTS.replace("dequantize_vectors|", ""), None, r"LDG\S*\.128"),
-        ("(dequantize_vectors|stage_values)", None, r"STG\S*\.128"),
+        ("(dequantize_vectors|hadamard_chunks|pack_values)", None, r"STG\S*\.128"),
     ],
 )
 def test_instruction_is_there(binary, pattern, archs, instruction):
@@ -113,15 +116,17 @@ def test_instruction_is_there(binary, pattern, archs, instruction):
     assert [kernel for kernel in kernels if not re.search(instruction, binary.listings[kernel])] == []
 
 
-@pytest.mark.parametrize(("pattern", "archs"), [(MMA_SYNC, TUNED), (VECTOR_CASTS, TUNED), (CUTLASS, [90])])
+@pytest.mark.parametrize(
+    ("pattern", "archs"), [(MMA_SYNC, TUNED), (GROUPED, TUNED), (VECTOR_CASTS, TUNED), (CUTLASS, [90])]
+)
 def test_hot_kernels_keep_everything_in_registers(binary, pattern, archs):
     stacks = {kernel: binary.stacks[kernel] for kernel in binary.kernels(pattern, archs)}
     assert {kernel: size for kernel, size in stacks.items() if size} == {}
 
 
-def test_streaming_computes_while_its_loads_are_in_flight(binary):
+def test_gemv_computes_while_its_loads_are_in_flight(binary):
     """Results are right wherever ptxas puts the wait, but after the loads it would cost a trip to memory."""
-    for kernel in binary.kernels(f"{STREAM}.*(MathE0|Decoder)", TUNED):
+    for kernel in binary.kernels(f"{GEMV}.*(MathE0|Decoder)", TUNED):
         loop = binary.inner_loop(kernel)
         loads = [i for i, one in enumerate(loop) if one.text.startswith("LDG")]
         counters = {loop[i].counter for i in loads}
@@ -130,9 +135,11 @@ def test_streaming_computes_while_its_loads_are_in_flight(binary):
         assert max(waits) < min(loads) <= max(loads) < first_mma, kernel
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(8, 7), (4, 8)])
-def test_streaming_leaves_issue_slots_free(binary, bits, limit):
+@pytest.mark.parametrize(
+    ("bits", "scales", "limit"), [(8, "[01]", 7), (4, "[01]", 8), (8, "2", 8), (4, "2", 9)]
+)
+def test_gemv_leaves_issue_slots_free(binary, bits, scales, limit):
     """An H100 can issue about 10 instructions for each byte that its memory delivers. This is for bf16 x."""
     for rows in (32, 64):
-        for kernel in binary.kernels(f"{STREAM}.*DecoderILi{bits}.*Li{rows}ELb0", [90]):
+        for kernel in binary.kernels(f"{GEMV}.*DecoderILi{bits}.*ScalesE{scales}.*Li{rows}ELb0", [90]):
             assert len(binary.inner_loop(kernel)) / (rows // 8 * 16) <= limit, kernel

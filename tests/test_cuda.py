@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 
 import qkernels as qk
 from qkernels import reference
-from qkernels.testing.checks import assert_same_bits, check_product
+from qkernels.testing import cases
+from qkernels.testing.checks import assert_same_bits, check_grouped, check_product
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -33,6 +34,15 @@ def product_with(format, x_format=None, rows=None):
     return on
 
 
+def grouped_with(format, x_format=None):
+    def on(device):
+        w = qk.quantize(randn(3, 40, 64, device=device), format, batched=True)
+        offsets = torch.tensor([5, 5, 1000], dtype=torch.int32, device=device)
+        return lambda x: qk.grouped_linear(x if x_format is None else qk.quantize(x, x_format), w, offsets)
+
+    return on
+
+
 # Beside every operator, the paths that take several launches, scratch or CUTLASS at this size.
 ROWS = 1024
 WORK = {
@@ -43,7 +53,15 @@ WORK = {
     "int8_product": product_with("int8", "int8"),
     "fp8_product": product_with("fp8", "fp8"),
     "decoded_product": product_with("mxfp4"),
-    "thin_product": product_with("int4", rows=3),
+    "gemv": product_with("int4", rows=3),
+    "gemv_with_zero_points": product_with("int4_zp", rows=3),
+    "packed_weight": product_with(qk.Format("int3", (1, 32), "bf16")),
+    "range_of_a_tensor": lambda device: (
+        lambda x: qk.quantize(x, qk.Format("int8", (-1, -1), zero_point=True))
+    ),
+    "staged_rotation": lambda device: lambda x: qk.quantize(x, qk.Format("int4", (1, 7)), rotate=32),
+    "grouped_int8": grouped_with("int8", "int8"),
+    "grouped_decoded": grouped_with("int4_zp"),
 }
 each_work = pytest.mark.parametrize("name", WORK)
 
@@ -93,6 +111,33 @@ def test_a_graph_replays_on_new_values(name):
         assert_same(result, work(source))
 
 
+def test_a_graph_replays_on_new_offsets_and_ids():
+    x, w = randn(40, 64), qk.quantize(randn(3, 24, 64), "int4_zp", batched=True)
+    offsets, ids = torch.tensor([[10, 20, 30], [0, 1, 2]], dtype=torch.int32, device="cuda")
+    table, graph = w[0], torch.cuda.CUDAGraph()
+
+    def work():
+        return qk.grouped_linear(x, w, offsets), qk.embedding(ids, table)
+
+    work()
+    with torch.cuda.graph(graph):
+        result = work()
+    offsets.copy_(torch.tensor([0, 33, 40]))
+    ids.copy_(torch.tensor([23, 5, 5]))
+    graph.replay()
+    assert_same(result, work())
+
+
+@pytest.mark.parametrize("case", cases.BAD_OFFSETS, ids=str)
+def test_bad_offsets_give_nan(case):
+    check_grouped(qk.grouped_linear(**case.inputs("cuda")), **case.inputs())
+
+
+@pytest.mark.parametrize("case", cases.BAD_IDS, ids=str)
+def test_bad_ids_give_rows_of_nan(case):
+    assert_same_bits(qk.embedding(**case.inputs("cuda")), reference.embedding(**case.inputs()))
+
+
 def test_the_first_call_may_be_inside_a_capture():
     script = """
 import torch, qkernels as qk
@@ -139,6 +184,7 @@ def test_a_device_that_is_not_the_current_one(name):
 @pytest.mark.parametrize("other", ["cpu", pytest.param("cuda:1", marks=two_gpus)])
 def test_mixed_devices_are_both_named(other):
     x, elsewhere = randn(4, 64, device="cuda:0"), randn(4, 64, device=other)
+    ends = torch.ones(1, dtype=torch.int32, device=other)
     calls = [
         lambda: qk.linear(x, qk.quantize(elsewhere, "int8")),
         lambda: qk.linear(elsewhere, qk.quantize(x, "int8")),
@@ -147,6 +193,9 @@ def test_mixed_devices_are_both_named(other):
         lambda: qk.fake_quantize(x, "int8", out=elsewhere),
         lambda: qk.rms_norm_quantize(x, None, "int8", residual=elsewhere),
         lambda: qk.glu_quantize(x, elsewhere, "int8"),
+        lambda: qk.quantize(x, "int4_zp", scale=x[:, :1], zero_point=elsewhere[:, :1].to(torch.int8)),
+        lambda: qk.embedding(ends, qk.quantize(x, "int8")),
+        lambda: qk.grouped_linear(x, qk.quantize(x[None], "int8", batched=True), ends),
     ]
     for call in calls:
         with pytest.raises(ValueError, match=f"cuda:0.*{other}|{other}.*cuda:0"):
@@ -180,16 +229,46 @@ def assert_bands(tensor, first):
 
 @pytest.mark.parametrize(
     ("format", "cols"),
-    [("mxfp8", 4096), ("nvfp4", 4096), ("int8", 4096), ("fp8_block", 4096), ("mxfp6", 4099)],
+    [
+        ("mxfp8", 4096),
+        ("nvfp4", 4096),
+        ("int8", 4096),
+        ("fp8_block", 4096),
+        ("int4_zp", 4096),
+        ("mxfp6", 4099),
+    ],
 )
 def test_casts_past_2_to_the_31(format, cols):
     need_free(16)
     band, x = banded(cols)
     q, expected = qk.quantize(x, format), reference.quantize(band, format)
-    assert_bands(q.data, expected.data)
-    assert_bands(q.scale, expected.scale)
+    for part, first in zip(q.parts, expected.parts, strict=True):
+        assert_bands(part, first)
     assert_bands(q.dequantize(), reference.dequantize(expected))
     assert_bands(qk.fake_quantize(x, format, out=x), reference.dequantize(expected))
+
+
+def test_rotations_past_2_to_the_31():
+    need_free(12)
+    band, x = banded(4096)
+    assert_bands(qk.hadamard(x, 128), reference.hadamard(band, 128))
+    assert_bands(qk.quantize(x, "int8", rotate=32).data, reference.quantize(band, "int8", rotate=32).data)
+
+
+def test_an_embedding_past_2_to_the_31():
+    need_free(16)
+    band, x = banded(4096)
+    out = qk.embedding(torch.arange(len(x), device="cuda").roll(BAND), qk.quantize(x, "int8"))
+    assert_bands(out, reference.fake_quantize(band, "int8"))
+
+
+def test_experts_past_2_to_the_31():
+    need_free(12)
+    band, tall = banded(4096)
+    w, x = qk.quantize(tall.view(-1, BAND, 4096), "int8", batched=True), band[:3]
+    offsets = torch.zeros(w.shape[0], dtype=torch.int32)
+    offsets[-1] = len(x)
+    check_product(qk.grouped_linear(x.cuda(), w, offsets.cuda()), x, reference.quantize(band, "int8"))
 
 
 def test_fused_rows_past_2_to_the_31():
@@ -200,7 +279,7 @@ def test_fused_rows_past_2_to_the_31():
     assert_bands(q.scale, first.scale)
 
 
-@pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
+@pytest.mark.parametrize("format", ["int8", "fp8", "int4", "int4_zp"])
 def test_products_past_2_to_the_31(format):
     need_free(16)
     band, tall = banded(4096)

@@ -161,13 +161,7 @@ struct Decoder {
         }
       }
       if constexpr (kGeneral) {
-        const uint32_t block = w_.blocks.at(0, chunk * kCodes);
-        scale_bytes() == 2 ? fetch_scales<uint16_t, 2>(block, to) : fetch_scales<uint32_t, 4>(block, to);
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-          to.scales[kRows + r] =
-              layout_.has_zero_point ? __ldg(zero_points_ + (scale_offsets_[r] + block)) : 0;
-        }
+        fetch_general(w_.blocks.at(0, chunk * kCodes), to);
       } else if (halves_) {
         fetch_scales<uint16_t>(2 * chunk, to);
       } else if (blocked_) {
@@ -240,7 +234,7 @@ struct Decoder {
     __device__ __forceinline__ float ratio_of(uint32_t stored) const {
       const Element& type = layout_.scale.code;
       return has_fp32_exponent(type) ? bit_cast<float>(stored << (32 - type.bits))
-                                     : unpack_pair<__half>(stored).x;
+                                     : __half2float(__ushort_as_half(stored));
     }
 
     // These cost no instruction: the multiplier can pick a half.
@@ -269,11 +263,24 @@ struct Decoder {
       }
     }
 
-    template <class T, size_t kStride = sizeof(Scale)>
+    template <class T>
     __device__ __forceinline__ void fetch_scales(uint32_t block, Chunks& to) const {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        to.scales[r] = __ldg(reinterpret_cast<const T*>(scales_ + (scale_offsets_[r] + block) * kStride));
+        to.scales[r] =
+            __ldg(reinterpret_cast<const T*>(scales_ + (scale_offsets_[r] + block) * sizeof(Scale)));
+      }
+    }
+
+    __device__ __forceinline__ void fetch_general(uint32_t block, Chunks& to) const {
+      const uint32_t bytes = scale_bytes();
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const uint32_t index = scale_offsets_[r] + block;
+        const uint8_t* from = scales_ + index * bytes;
+        to.scales[r] = bytes == 2 ? __ldg(reinterpret_cast<const uint16_t*>(from))
+                                  : __ldg(reinterpret_cast<const uint32_t*>(from));
+        to.scales[kRows + r] = layout_.has_zero_point ? __ldg(zero_points_ + index) : 0;
       }
     }
 

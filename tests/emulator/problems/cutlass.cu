@@ -67,9 +67,9 @@ void multiply(Request& r, const cuda::Operands& op) {
   const auto one = [](auto value) { return One{{static_cast<float>(value)}}; };
   for (int row = 0; row < m; ++row) {
     for (int col = 0; col < n; ++col) {
-      typename Gemm::Sum sum = 0;
+      typename Gemm::Accumulator sum = 0;
       for (int i = 0; i < k; ++i)
-        sum += typename Gemm::Sum(a.at<In>(row, i)) * typename Gemm::Sum(b.at<In>(col, i));
+        sum += typename Gemm::Accumulator(a.at<In>(row, i)) * typename Gemm::Accumulator(b.at<In>(col, i));
       const One value = typename cuda::hopper::Finish<Gemm::kInt8>::template Function<One>()(
           one(sum), one(x_scale.ptr_col[row * cute::get<0>(x_scale.dCol)]),
           one(w_scale.ptr_row[col * cute::get<1>(w_scale.dRow)]),
