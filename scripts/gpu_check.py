@@ -60,12 +60,16 @@ def stages(out: Path, rehearse: bool) -> list[Stage]:
         or f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin/compute-sanitizer"
     )
 
-    def sanitize(tool: str) -> Step:
+    def sanitize(name: str, tool: str, command: list[str]) -> Step:
         # Only our kernels are instrumented. Without torch's cache each tensor has its own bounds.
         wrapper = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--print-limit", "10"]
         wrapper += ["--kernel-name", "kns=2qk4cuda"]
-        return Step(tool, ([] if rehearse else wrapper) + check, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+        return Step(name, ([] if rehearse else wrapper) + command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
+    # Offsets and ids that are out of range, which `check` leaves out because a CPU refuses them.
+    bad_input = [python, "-m", "pytest", "-q", "--tb=short", "tests/test_cuda.py", "-k", "test_bad_"]
+    sanitized = [sanitize(tool, tool, check) for tool in SANITIZERS]
+    sanitized.append(sanitize("bad input", "memcheck", bad_input))
     build = Step(
         "build",
         [python, "setup.py", "-q", "build_ext", "--inplace"],
@@ -75,9 +79,7 @@ def stages(out: Path, rehearse: bool) -> list[Stage]:
     return [
         Stage("build", 0, [build]),
         Stage("tests", 70, [Step("check", check), Step("tests on the GPU", [*pytest, "-k", "cuda"])]),
-        Stage(
-            "sanitizers", 60, [*map(sanitize, SANITIZERS), Step("other tests", [*pytest, "-k", "not cuda"])]
-        ),
+        Stage("sanitizers", 60, [*sanitized, Step("other tests", [*pytest, "-k", "not cuda"])]),
         Stage("benchmarks", 70, [Step("benchmarks", benchmarks + ["--rehearse"] * rehearse)]),
     ]
 

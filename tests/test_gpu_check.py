@@ -48,6 +48,14 @@ def test_the_hash_follows_the_kernels_and_not_the_docs(gpu_check, tmp_path, monk
     assert hashes[0] == hashes[1] != hashes[2]
 
 
+def test_the_step_for_bad_input_selects_both_kinds(gpu_check, tmp_path):
+    """Without a GPU they are skipped, so a selection that had lost them would pass too."""
+    steps = [step for stage in gpu_check.stages(tmp_path, True) for step in stage.steps]
+    (command,) = (step.command for step in steps if step.name == "bad input")
+    listed = subprocess.check_output([*command, "--collect-only"], cwd=gpu_check.ROOT, text=True)
+    assert "test_bad_offsets" in listed and "test_bad_ids" in listed
+
+
 @pytest.mark.slow
 def test_the_rehearsal_runs_every_benchmark_and_writes_a_record(gpu_check, tmp_path):
     command = [sys.executable, SCRIPT, "--rehearse", "--only", "benchmarks", "--out", tmp_path]
