@@ -1,4 +1,4 @@
-"""checks.py rejects the smallest mistakes that it is there to catch."""
+"""qkernels.testing.checks rejects the smallest mistakes that it is there to catch."""
 
 import math
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from qkernels import reference
-from qkernels.testing.cases import FusedCase, ProductCase
-from qkernels.testing.checks import assert_same_bits, check_fused, check_product
+from qkernels.testing.cases import FusedCase, GroupedCase, ProductCase
+from qkernels.testing.checks import assert_same_bits, check_fused, check_grouped, check_product
 
 
 @pytest.mark.parametrize("wrong", [[-0.0, math.nan], [1e-45, math.nan], [0, math.inf], [math.nan, math.nan]])
@@ -47,3 +47,35 @@ def test_one_code_or_scale_of_a_fused_cast(function, part, format):
         stored.view(torch.uint8)[2, 1] ^= 1
     with pytest.raises(AssertionError, match=r"1 of \d+ wrong"):
         check_fused(q, function, case.inputs())
+
+
+@pytest.mark.parametrize("scale", [None, "each"])
+def test_a_fused_cast_with_a_wrong_zero_point_and_codes_to_suit(scale):
+    inputs = FusedCase("rms_norm", "int4_zp", (5, 100), scale=scale).inputs()
+    q = reference.rms_norm_quantize(**inputs)
+    check_fused(q, "rms_norm", inputs)
+    q.zero_point[2, 0] ^= 1
+    wrong = reference.rms_norm_quantize(**{**inputs, "scale": q.scale.float(), "zero_point": q.zero_point})
+    with pytest.raises(AssertionError, match="zero_point: 1 of 5 wrong"):
+        check_fused(wrong, "rms_norm", inputs)
+
+
+@pytest.mark.parametrize("side", ["x", "w"])
+@pytest.mark.parametrize("mistake", [lambda q: q.zero_point.zero_(), lambda q: q.scale.abs_()])
+def test_a_product_that_drops_a_zero_point_or_a_scales_sign(side, mistake):
+    case = ProductCase("int8_rows_zp", "int8_rows_zp", (8, 8, 64), values="signed")
+    inputs = case.inputs()
+    mistake(inputs[side])
+    with pytest.raises(AssertionError, match="wrong"):
+        check_product(reference.linear(**inputs), **case.inputs(), tensor_cores=True)
+
+
+@pytest.mark.parametrize("x", ["float", "int8"])
+@pytest.mark.parametrize("ends", [(3, 3, 7), (2, 3, 7), (2, 2, 6), (2, 2, 8), (2, 1, 7)])
+def test_a_grouped_product_with_one_row_misplaced(x, ends):
+    inputs = GroupedCase(x, "int8", (9, 5, 64), (2, 2, 7), bias=True).inputs()
+    other = {**inputs, "offsets": torch.tensor(ends, dtype=torch.int32)}
+    for right, wrong in ((inputs, other), (other, inputs)):
+        check_grouped(reference.grouped_linear(**right), **right)
+        with pytest.raises(AssertionError, match="wrong"):
+            check_grouped(reference.grouped_linear(**wrong), **right)

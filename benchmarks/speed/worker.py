@@ -14,11 +14,12 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def import_kernels(checkout: Path) -> None:
+    # Without this, Python would find an installed copy instead.
+    if not any(checkout.glob("qkernels/_C*.so")):
+        sys.exit(f"error: {checkout} is not a built checkout of qkernels; run `make build` in it")
     sys.path[0] = str(checkout)
     import qkernels
 
-    if Path(qkernels.__file__).parents[1] != checkout or qkernels.info()["origin"] != "prebuilt":
-        sys.exit(f"error: {checkout} is not a built checkout of qkernels; run `make build` in it")
     sys.path[0] = str(ROOT)
     # Both sides must be timed by the same code.
     spec = importlib.util.spec_from_file_location("qkernels.timing", ROOT / "qkernels" / "timing.py")

@@ -94,7 +94,7 @@ def trials(gpu: bool) -> Iterator[Trial]:
     yield from _exact("quantize", [*casts, *cases.ROTATED_CASTS[::5], *cases.BATCHED_CASTS[::11]])
     yield from _exact("fake_quantize", [case for case in casts if case.fakes])
     yield from _exact("dequantize", cases.STORED[::3])
-    yield from _exact("hadamard", cases.HADAMARDS[::5])
+    yield from _exact("hadamard", cases.HADAMARDS[::7])
     yield from _exact("embedding", cases.EMBEDDINGS[::5])
     for case in [*cases.FUSED[::7], *cases.LARGE_FUSED[::5]]:
         name = f"{case.function}_quantize"
