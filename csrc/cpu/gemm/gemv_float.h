@@ -33,9 +33,10 @@ class FloatGemv {
     }
     memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * sizeof(float));
     const Reader w(p_.w);
-    const WeightBlocks blocks{span_, p_.w.layout.has_zero_point};
+    const GemvShape shape{span_, p_.w.layout.element.kind == ElementKind::integer, p_.w.layout.has_zero_point,
+                          p_.m};
     w.with_decoder(
-        [&](auto decoder) { with_chunk(decoder, blocks, [&](const auto& chunk) { run(w, chunk); }); });
+        [&](auto decoder) { with_chunk(decoder, shape, [&](const auto& chunk) { run(w, chunk); }); });
   }
 
  private:
@@ -60,9 +61,14 @@ class FloatGemv {
       while (quick.count > 0 && quick[quick.count - 1] >= quick_rows) --quick.count;
       F lanes[kMostGemvRows][kLanes];
       if (quick.count > 0) {
-        read_entries(quick, factor, entries_[worker]);
+        read_multipliers(quick, factor, entries_[worker]);
+        if constexpr (Chunk::kHasZeroPoints) {
+          read_entries(quick, p_.w.zero_point, 1, entries_[worker] + zero_points(),
+                       [](const uint8_t* p) { return Chunk::zero_point_entries(load_i8(p)); });
+        }
         for_each_row_group(p_.m, [&](int64_t row, auto m) {
-          multiply<m()>(chunk, chunked_x_ + row * words_, quick, entries_[worker], lanes + row);
+          if constexpr (m() == 1 || !Chunk::kTakesOneRow)
+            multiply<m()>(chunk, chunked_x_ + row * words_, quick, entries_[worker], lanes + row);
         });
       }
       if (!reduce_lanes(lanes, quick.count, rows.count, sums)) multiply_plainly(w, worker, rows, sums);
@@ -103,31 +109,47 @@ class FloatGemv {
       for (int lane = 0; lane < kLanes; ++lane) {
         QK_UNROLL
         for (int part = 0; part < Chunk::kParts; ++part)
-          to[part * kLanes + lane] = from[Chunk::column(part, lane)] * kXPrescale;
+          to[part * kLanes + lane] = from[Chunk::column(part, lane)] * (kXPrescale / Chunk::unit(part));
       }
     }
   }
 
-  // Each row's multipliers times `factor`, with NaN for one that is too small, and its zero points. Zeros
-  // follow both, to the last chunk's end.
-  __attribute__((noinline)) void read_entries(const StreamRows rows, float factor, float* entries) const {
-    const Layout layout = p_.w.layout;
+  // Converts each row's stored scales or zero points, of `size` bytes, and follows them with zeros to the
+  // last chunk's end.
+  template <class Convert>
+  QK_INLINE void read_entries(const StreamRows rows, const void* stored, int64_t size, float* out,
+                              Convert convert) const {
     const Span span = span_;
-    const int64_t total = layout.blocks(), stride = multiplier_stride_, count = span.entries();
-    const auto read = [&](const void* stored, int64_t size, float* out, auto convert) {
-      for (int r = 0; r < kLanes; ++r, out += stride) {
-        const int64_t first = (layout.block_rows == 1 ? rows[r] : rows[r] / layout.block_rows) * span.blocks;
-        const int64_t whole = std::min(span.blocks, total - first - kLanes + 1),
-                      ahead = span.blocks * size + 64;
-        int64_t b = 0;
-        for (; b < whole; b += kLanes) {
-          prefetch_near(stored, (first + b) * size + ahead);
-          store(out + b, convert(offset(stored, (first + b) * size)));
+    const int64_t block_rows = p_.w.layout.block_rows, total = p_.w.layout.blocks();
+    const int64_t stride = multiplier_stride_, count = span.entries(), ahead = span.blocks * size + 64;
+    const bool is_regular = span.is_regular();
+    for (int r = 0; r < kLanes; ++r, out += stride) {
+      const int64_t first = (block_rows == 1 ? rows[r] : rows[r] / block_rows) * span.blocks;
+      const int64_t whole = std::min(span.blocks, total - first - kLanes + 1);
+      const uint8_t* from = offset(stored, first * size);
+      int64_t b = 0;
+      for (; b + 3 * kLanes < whole; b += 4 * kLanes) {
+        QK_UNROLL
+        for (int j = 0; j < 4 * kLanes; j += kLanes) {
+          if (j * size % 64 == 0) prefetch_near(from, (b + j) * size + ahead);
+          store(out + b + j, convert(from + (b + j) * size));
         }
-        if (b < span.blocks) store(out + b, load_entries(stored, size, first + b, total, convert));
-        spread(span, out);
-        store(out + count, F{});
       }
+      for (; b < whole; b += kLanes) {
+        prefetch_near(from, b * size + ahead);
+        store(out + b, convert(from + b * size));
+      }
+      if (b < span.blocks) store(out + b, load_entries(stored, size, first + b, total, convert));
+      if (!is_regular) spread(span, out);
+      store(out + count, F{});
+    }
+  }
+
+  // Each row's multipliers times `factor`, with NaN for one that is too small.
+  __attribute__((noinline)) void read_multipliers(const StreamRows rows, float factor, float* out) const {
+    const Layout& layout = p_.w.layout;
+    const auto read = [&](int64_t size, auto convert) __attribute__((always_inline)) {
+      read_entries(rows, p_.w.scale, size, out, convert);
     };
     const auto checked = [factor](F scale) {
       return U(magnitude_bits(scale)) - 1 < bits_of(kLeastScale) - 1u ? nan_of<F>() : scale * factor;
@@ -135,21 +157,20 @@ class FloatGemv {
     const ScaleType& type = layout.scale;
     const float global = type.is_two_level() ? *p_.w.global_scale : 1.0f;
     if (type.is_fp32()) {
-      read(p_.w.scale, 4, entries, [&](const uint8_t* p) { return checked(load<F>(p)); });
+      read(4, [&](const uint8_t* p) { return checked(load<F>(p)); });
     } else if (type == kFp16Scale) {
-      read(p_.w.scale, 2, entries, [factor](const uint8_t* p) { return load_half(p) * factor; });
+      read(2, [factor](const uint8_t* p) { return load_half(p) * factor; });
     } else if (type.is_power_of_two()) {
       factor *= e8m0_code_unit(layout.element);
-      read(p_.w.scale, 1, entries, [factor](const uint8_t* p) { return F(e8m0_power(load_u8(p))) * factor; });
+      read(1, [factor](const uint8_t* p) { return F(e8m0_power(load_u8(p))) * factor; });
     } else if (type.code == kE4m3) {
       factor *= E4m3Decoder::kFactor * global;
-      read(p_.w.scale, 1, entries, [factor](const uint8_t* p) { return load_e4m3(p) * factor; });
+      read(1, [factor](const uint8_t* p) { return load_e4m3(p) * factor; });
     } else {
-      read(p_.w.scale, type.bytes(), entries, [&](const uint8_t* p) {
+      read(type.bytes(), [&](const uint8_t* p) {
         return checked(multiplier<F>(load_stored(p, type.bytes()), layout, global));
       });
     }
-    if (layout.has_zero_point) read(p_.w.zero_point, 1, entries + zero_points(), load_zero_points);
   }
 
   // Sets lanes[i][r] to lane sums of row i of kM rows of x, times weight row rows[r].

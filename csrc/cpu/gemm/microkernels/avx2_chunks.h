@@ -5,7 +5,7 @@
 // for the upper 128 bits.
 #pragma once
 
-#include "cpu/gemm/microkernels/dot.h"
+#include "cpu/gemm/microkernels/avx2_int4.h"
 #include "cpu/simd/avx2_tables.h"
 
 namespace qk::cpu {
@@ -53,7 +53,6 @@ struct Fp6Halves : Fp6Chunk {
 // For a table whose values are all the upper byte of an fp16, as those of int4 and e2m1 are. Even lanes take
 // the first 16 columns of 32, and odd lanes the rest.
 struct NibbleHalves : ChunkOf<4, 8> {
-  static constexpr float factor() { return 1; }
   static constexpr int column(int part, int lane) {
     return part / 4 * 32 + lane % 2 * 16 + lane / 2 * 4 + part % 4;
   }
@@ -97,13 +96,6 @@ struct StagedChunk : Halves {
 // Enough to hide a multiply-add's latency.
 template <class Halves, int kBlock, bool kPairs, int kM>
 constexpr int kRowsAtOnce<StagedChunk<Halves, kBlock, kPairs>, kM> = kM <= 2 ? 4 : 2;
-
-// Holds GCC to the order written. It would finish one row before it started the next, with each step waiting
-// for the last.
-QK_INLINE F in_order(F value) {
-  asm volatile("" : "+x"(value));
-  return value;
-}
 
 template <class Halves, int kBlock, bool kPairs, int kM, int kR>
 QK_INLINE void add_products(const StagedChunk<Halves, kBlock, kPairs> chunk, const ChunkRows rows,
@@ -192,7 +184,7 @@ struct PlaneLookup {
 // Under one scale, the order of the columns is free, and nothing need be transposed.
 struct PlaneChunk : ChunkOf<4, 8> {
   static constexpr int kPartsPerScale = 8, kLeastBlock = 64;
-  static constexpr float factor() { return 1; }
+
   static constexpr int column(int part, int lane) {
     return lane / 4 * 32 + part / 2 * 8 + lane % 4 * 2 + part % 2;
   }
@@ -205,34 +197,34 @@ struct PlaneChunk : ChunkOf<4, 8> {
 // ---- Choosing
 
 template <class Use>
-QK_INLINE void with_chunk(const TableDecoder& decoder, const WeightBlocks& w, Use use) {
-  if (const auto halves = NibbleHalves::of(decoder.values); halves && !w.has_zero_points) {
+QK_INLINE void with_chunk(const TableDecoder& decoder, const GemvShape& w, Use use) {
+  if (w.is_integer && with_int4_chunk(w, use)) return;
+  if (const auto halves = NibbleHalves::of(decoder.values); halves) {
     if (w.has_blocks_of(64)) return use(StagedChunk<NibbleHalves, 64>{*halves});
     if (w.has_blocks_of(32)) return use(StagedChunk<NibbleHalves, 32>{*halves});
     if (w.block_cols == 16) return use(StagedChunk<NibbleHalves, 16, true>{*halves});
   }
   const PlaneLookup lookup{BytePlanes(decoder.values)};
-  if (w.has_blocks_of(64) && !w.has_zero_points) return use(PlaneChunk{{}, lookup});
-  with_any_zero_points(NibbleChunk<PlaneLookup>{{}, lookup}, w, use);
+  w.has_blocks_of(64) ? use(PlaneChunk{{}, lookup}) : use(NibbleChunk<PlaneLookup>{{}, lookup});
 }
 
 template <class Halves, class Use>
-QK_INLINE void with_staged(const Halves& halves, const WeightBlocks& w, Use use) {
+QK_INLINE void with_staged(const Halves& halves, const GemvShape& w, Use use) {
   w.has_blocks_of(32) ? use(StagedChunk<Halves, 32>{halves}) : use(StagedChunk<Halves, 16>{halves});
 }
 
 template <class Use>
-QK_INLINE void with_chunk(const E4m3Decoder&, const WeightBlocks& w, Use use) {
+QK_INLINE void with_chunk(const E4m3Decoder&, const GemvShape& w, Use use) {
   with_staged(Fp8Halves<E4m3Decoder>{}, w, use);
 }
 
 template <class Use>
-QK_INLINE void with_chunk(const E5m2Decoder&, const WeightBlocks& w, Use use) {
+QK_INLINE void with_chunk(const E5m2Decoder&, const GemvShape& w, Use use) {
   with_staged(Fp8Halves<E5m2Decoder>{}, w, use);
 }
 
 template <class Use>
-QK_INLINE void with_chunk(const FloatDecoder& decoder, const WeightBlocks& w, Use use) {
+QK_INLINE void with_chunk(const FloatDecoder& decoder, const GemvShape& w, Use use) {
   if (Fp6Chunk::suits(decoder.element, w)) return with_staged(Fp6Halves{{{}, decoder.element}}, w, use);
   use(PlainChunk<FloatDecoder, 1>{decoder});
 }

@@ -9,20 +9,26 @@ namespace qk::cpu {
 namespace {
 
 // A chunk is the codes that one step of the gemv takes from a weight row: kParts vectors of them.
-// `chunk(codes, part)` decodes one, divided by factor(), and leaves it to the compiler to share work between
-// the parts. `column(part, lane)` says where in the chunk a value belongs.
+// `chunk(codes, part)` decodes one, times unit(part) and divided by factor(), and leaves it to the compiler
+// to share work between the parts. `column(part, lane)` says where in the chunk a value belongs.
 //
 // If blocks are multiples of kLeastBlock, each lane stays in one block for kPartsPerScale parts in a row.
-template <int kWidth, int kVectors>
-struct ChunkOf {
-  static constexpr int bits = kWidth, kParts = kVectors, kSlack = 0;
+struct ChunkDefaults {
   static constexpr bool kHasZeroPoints = false;
+  static constexpr bool kTakesOneRow = false;     // Of x. It is then chosen, and compiled, for no more.
+  static constexpr float factor() { return 1; }   // The scales make up for it.
+  static constexpr float unit(int) { return 1; }  // A power of two up to 2^28. x makes up for it.
+  static QK_INLINE F zero_point_entries(I zero_points) { return to_float(zero_points); }
+};
+
+template <int kWidth, int kVectors>
+struct ChunkOf : ChunkDefaults {
+  static constexpr int bits = kWidth, kParts = kVectors, kSlack = 0;
 };
 
 template <class Decoder, int kShared>
-struct PlainChunk : Decoder {
+struct PlainChunk : Decoder, ChunkDefaults {
   static constexpr int kParts = 4, kPartsPerScale = kShared, kLeastBlock = kShared * kLanes;
-  static constexpr bool kHasZeroPoints = false;
   static constexpr float factor() { return Decoder::kFactor; }
   static constexpr int column(int part, int lane) { return part * kLanes + lane; }
 
@@ -74,7 +80,7 @@ struct Fp6Chunk : ChunkOf<6, 4> {
 template <class Lookup>
 struct NibbleChunk : ChunkOf<4, 8> {
   static constexpr int kPartsPerScale = 8, kLeastBlock = 8;
-  static constexpr float factor() { return 1; }
+
   static constexpr int column(int part, int lane) { return 8 * lane + part; }
 
   Lookup entries;
@@ -114,12 +120,14 @@ struct ShiftedTableChunk : NibbleChunk<NibbleLookup> {
 //
 // An instruction set with chunks of its own adds overloads that are not templates over `Weight`.
 
-struct WeightBlocks : Span {
-  bool has_zero_points;
+// A row of the weight, and what else the choice depends on.
+struct GemvShape : Span {
+  bool is_integer, has_zero_points;
+  int64_t x_rows;
 };
 
 template <class Chunk, class Use>
-QK_INLINE void with_any_zero_points(const Chunk& chunk, const WeightBlocks& w, Use use) {
+QK_INLINE void with_any_zero_points(const Chunk& chunk, const GemvShape& w, Use use) {
   w.has_zero_points ? use(MinusZeroPoints<Chunk>{chunk}) : use(chunk);
 }
 
