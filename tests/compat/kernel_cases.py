@@ -31,7 +31,6 @@ class FakeCase(Case):
     axis: int | None = None
     unsigned: bool = False
     wide: bool = False
-    offset: int = 0
 
     def draw(self, generator):
         x = sample(self.shape, self.dtype, self.values, generator)
@@ -61,7 +60,6 @@ class NibbleCase(Case):
     block: int
     dtype: torch.dtype = torch.float32
     values: str = "normal"
-    offset: int = 0
 
     def draw(self, generator):
         x = sample((self.blocks, self.block), self.dtype, self.values, generator)
@@ -87,7 +85,6 @@ class BlockCase(Case):
     dtype: torch.dtype = torch.float32
     values: str = "normal"
     overall: str | float | None = None
-    offset: int = 0
 
     def draw(self, generator):
         x, overall = sample(self.shape, self.dtype, self.values, generator), self.overall
@@ -111,7 +108,6 @@ class RowCase(Case):
     static: bool = False
     clamp: bool = False
     sums: bool = False
-    offset: int = 0
 
     def draw(self, generator):
         inputs = {"x": sample(self.shape, self.dtype, self.values, generator)}
