@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import _dispatch_call_boxed, _has_torch_function
 from torch._ops import OpOverload
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
 from qkernels import fakes
@@ -106,7 +106,7 @@ def call(op: Any, *args: Any, parts: tuple[Tensor, ...] = ()) -> Any:
     ``parts`` repeats the tensors that are inside lists.
     """
     try:
-        if is_compiling() or _has_torch_function(args + parts) or type(op) is not OpOverload:
+        if is_dynamo_compiling() or type(op) is not OpOverload or _has_torch_function(args + parts):
             return op(*args)
         # What `op` comes to if nothing overrides it. Its own search is a sixth of a small call's time.
         return _dispatch_call_boxed(op._handle, *args)

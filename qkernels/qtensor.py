@@ -29,7 +29,7 @@ from qkernels.parts import (
     typed_parts,
     unpack,
 )
-from qkernels.tensor_like import TensorLike, call_method, dispatch
+from qkernels.tensor_like import TensorLike, call_method
 
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:
@@ -187,13 +187,17 @@ class QTensor(TensorLike):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, saturated to the finite range of ``dtype``."""
-        dtype = self.dtype if dtype is None else dtype
-        check_float_dtype("dequantize: dtype", dtype)
-        shape = self.shape
-        cols = shape[-1] if len(shape) else 1
+        if dtype is None:
+            dtype = self.dtype
+        else:
+            check_float_dtype("dequantize: dtype", dtype)
         parts = self.parts
-        values = ops.call(ops.dequantize, parts, self.format.key, cols, ops.unless_fp32(dtype), parts=parts)
-        return values if len(shape) else values.reshape(())
+        shape = parts[0].shape if self._tail is None else self._tail
+        cols = shape[-1] if shape else 1
+        values: Tensor = ops.call(
+            ops.dequantize, parts, self.format.key, cols, ops.unless_fp32(dtype), parts=parts
+        )
+        return values if shape else values.reshape(())
 
     def to(self, device: torch.device | str | int) -> QTensor:
         """This tensor on another device."""
@@ -236,11 +240,11 @@ class QTensor(TensorLike):
     @property
     def T(self) -> Any:
         """The transpose of a matrix, for ``x @ q.T``."""
-        return Transposed(self) if self.ndim == 2 else dispatch("T", getattr, (self, "T"), {})
+        return Transposed(self) if self.ndim == 2 else super().T  # type: ignore[misc]
 
     @property
     def mT(self) -> Any:
-        return Transposed(self) if self.ndim == 2 else dispatch("mT", getattr, (self, "mT"), {})
+        return Transposed(self) if self.ndim == 2 else super().mT  # type: ignore[misc]
 
     def t(self) -> Any:
         return Transposed(self) if self.ndim == 2 else call_method("t", self)

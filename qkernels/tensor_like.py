@@ -21,6 +21,11 @@ KERNELS: dict[str, Callable[..., Any]] = {}
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _WRITERS = ("__setitem__", "__idiv__", *(f"__i{name}__" for name in _ARITHMETIC))
+_OPERATORS = (
+    *(prefix + name for prefix in ("", "r", "i") for name in _ARITHMETIC),
+    *("neg", "pos", "abs", "lt", "le", "gt", "ge", "float", "int", "array", "contains", "getitem", "setitem"),
+)
+_VIEWS = ("T", "mT", "H", "mH", "real")
 # Tensor attributes that need no values.
 _METADATA = (
     *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_leaf", "is_floating_point", "is_complex"),
@@ -83,18 +88,6 @@ class TensorLike:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(func.__name__.partition(".")[0], func, args, kwargs or {})
 
-    if not TYPE_CHECKING:  # A type checker should still catch a misspelt attribute.
-
-        def __getattr__(self, name: str) -> Any:
-            if name.startswith("_") or hasattr(type(self), name) or not hasattr(Tensor, name):
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            if name in _METADATA:
-                stand_in = torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
-                return getattr(stand_in, name)
-            if callable(getattr(Tensor, name)):
-                return lambda *args, **kwargs: call_method(name, self, *args, **kwargs)
-            return dispatch(name, getattr, (self, name), {})
-
 
 def _compare(name: str, value: TensorLike, other: object) -> Any:
     # Among themselves they compare by identity, which `in` and dictionaries rely on.
@@ -106,16 +99,30 @@ def call_method(name: str, *args: Any, **kwargs: Any) -> Any:
     return dispatch(name, lambda values, *rest, **more: getattr(values, name)(*rest, **more), args, kwargs)
 
 
-def _method(name: str) -> Callable[..., Any]:
-    return lambda *args, **kwargs: call_method(name, *args, **kwargs)
+def _forwarded(name: str) -> Any:
+    """The attribute that stands for Tensor's."""
+
+    def of_stand_in(self: TensorLike) -> Any:
+        return getattr(torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape), name)
+
+    def of_values(self: TensorLike) -> Any:
+        return dispatch(name, getattr, (self, name), {})
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return call_method(name, *args, **kwargs)
+
+    return property(of_stand_in) if name in _METADATA else property(of_values) if name in _VIEWS else method
 
 
+# One by one, because a __getattr__ would slow every access to the class's own attributes.
 for _name in (
-    *_ARITHMETIC,
-    *(prefix + name for prefix in "ri" for name in _ARITHMETIC),
-    *("neg", "pos", "abs", "lt", "le", "gt", "ge", "float", "int", "array", "contains", "getitem", "setitem"),
+    *(name for name in dir(Tensor) if name[0] != "_" and callable(getattr(Tensor, name))),
+    *(f"__{name}__" for name in _OPERATORS),
+    *_METADATA,
+    *_VIEWS,
 ):
-    setattr(TensorLike, f"__{_name}__", _method(f"__{_name}__"))
+    if _name not in vars(TensorLike):
+        setattr(TensorLike, _name, _forwarded(_name))
 
 
 def _holds_one(value: Any) -> bool:

@@ -65,7 +65,7 @@ GivenScale read_given(Call& call, const OptionalTensor& scale, const OptionalTen
 
 }  // namespace
 
-Format parse_format(const Call& call, const std::string& key) {
+Format parse_format(const Call& call, std::string_view key) {
   std::string_view rest = key;
   const auto next = [&rest] {
     const std::string_view field = rest.substr(0, rest.find(':'));
@@ -100,7 +100,7 @@ Format parse_format(const Call& call, const std::string& key) {
 Activation parse_activation(const Call& call, const OptionalText& name) {
   if (!name) return Activation::none;
   const int found = position(*name, {"relu", "gelu", "silu"});
-  if (found < 0) call.fail("activation is '", *name, "'; it must be relu, gelu or silu");
+  if (found < 0) call.fail("activation is '", std::string_view(*name), "'; it must be relu, gelu or silu");
   return Activation{found + 1};
 }
 

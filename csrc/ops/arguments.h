@@ -6,7 +6,7 @@
 namespace qk::ops {
 
 // A key such as "e2m1:1:32:e8m0:floor". Exported programs store these, so their meaning never changes.
-Format parse_format(const Call& call, const std::string& key);
+Format parse_format(const Call& call, std::string_view key);
 
 Activation parse_activation(const Call& call, const OptionalText& name);
 

@@ -21,6 +21,17 @@ std::string device_name(bool is_cuda, int32_t index) {
   return is_cuda ? "cuda:" + std::to_string(index) : "cpu";
 }
 
+// Sizes or strides, on the stack unless there are many. Allocating would show in a small call's time.
+class Dimensions {
+ public:
+  explicit Dimensions(size_t count) : many_(count > std::size(few_) ? count : 0) {}
+  int64_t* data() { return many_.empty() ? few_ : many_.data(); }
+
+ private:
+  int64_t few_[8];
+  Shape many_;
+};
+
 int64_t bytes_in(const Tensor& tensor) {
   return tensor.numel() * static_cast<int64_t>(tensor.element_size());
 }
@@ -191,9 +202,8 @@ void Call::copy_back() {
 
 // Through the C shim, which is quicker than torch::stable::empty and reports failure without throwing.
 Tensor Call::empty(Sizes shape, ScalarType dtype) const {
-  int64_t few[8];
-  Shape many(shape.size() > std::size(few) ? shape.size() : 0);
-  int64_t* const strides = many.empty() ? few : many.data();
+  Dimensions memory(shape.size());
+  int64_t* const strides = memory.data();
   uint64_t stride = 1;
   for (size_t i = shape.size(); i-- > 0; stride *= std::max<int64_t>(shape[i], 1))
     strides[i] = static_cast<int64_t>(stride);
@@ -209,6 +219,14 @@ Tensor Call::empty(Sizes shape, ScalarType dtype) const {
   Tensor tensor(handle);
   if (!is_cuda_) prefer_huge_pages(tensor);
   return tensor;
+}
+
+Tensor Call::empty(Sizes shape, int64_t cols, ScalarType dtype) const {
+  const size_t count = std::max<size_t>(shape.size(), 1);
+  Dimensions sizes(count);
+  std::copy(shape.begin(), shape.end(), sizes.data());
+  sizes.data()[count - 1] = cols;
+  return empty(Sizes(sizes.data(), count), dtype);
 }
 
 uint8_t* Call::temporary(int64_t bytes) {

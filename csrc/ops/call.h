@@ -89,6 +89,8 @@ class Call {
   // ---- Results
 
   Tensor empty(Sizes shape, ScalarType dtype) const;
+  // The same with the last size replaced, or added to a shape of ().
+  Tensor empty(Sizes shape, int64_t cols, ScalarType dtype) const;
 
   // Uninitialised memory on the device, aligned to 64 bytes at least. Valid while the call lives.
   uint8_t* temporary(int64_t bytes);

@@ -53,10 +53,8 @@ Tensor dequantize(const TensorList& parts, const Text& format, int64_t cols, Opt
   const ScalarType dtype = wanted.value_or(ScalarType::Float);
   const DType out_dtype = call.float_dtype("dtype", dtype);
   const Operand q = read_operand(call, "q", parts, parse_format(call, format), cols);
-  Shape shape = shape_of(data);
-  if (!shape.empty()) shape.back() = cols;
-  if (shape.empty() && cols != 1) call.fail("q.data has no dimensions, so cols must be 1, not ", cols);
-  Tensor out = call.empty(shape, dtype);
+  if (data.dim() == 0 && cols != 1) call.fail("q.data has no dimensions, so cols must be 1, not ", cols);
+  Tensor out = data.dim() == 0 ? call.empty({}, dtype) : call.empty(data.sizes(), cols, dtype);
   if (out.numel() == 0) return out;
   auto* const values = static_cast<uint8_t*>(out.mutable_data_ptr());
   if (const auto all = as_one_matrix(q)) {

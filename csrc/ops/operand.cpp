@@ -121,9 +121,10 @@ TensorList allocate_parts(const Call& call, const Tensor& x, bool batched, Cast&
   const auto add = [&](Sizes shape, ScalarType dtype) {
     return parts.emplace_back(call.empty(shape, dtype)).mutable_data_ptr();
   };
-  Shape shape = shape_of(x);
-  if (layout.element.bits < 8) (shape.empty() ? shape.emplace_back() : shape.back()) = layout.row_bytes;
-  cast.out.data = static_cast<uint8_t*>(add(shape, data_dtype(layout.element)));
+  const ScalarType dtype = data_dtype(layout.element);
+  parts.push_back(layout.element.bits < 8 ? call.empty(x.sizes(), layout.row_bytes, dtype)
+                                          : call.empty(x.sizes(), dtype));
+  cast.out.data = static_cast<uint8_t*>(parts.front().mutable_data_ptr());
   cast.out.scale = add(shapes.blocks(), scale_dtype(layout.scale));
   if (layout.scale.is_two_level())
     cast.out.global_scale = static_cast<float*>(add(shapes.matrices(), ScalarType::Float));

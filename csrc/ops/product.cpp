@@ -49,10 +49,8 @@ Tensor allocate_output(Call& call, const Tensor& x, ScalarType dtype, Product& p
         "points");
   }
   p.out_dtype = dtype == ScalarType::Int ? DType::int32 : call.float_dtype("out_dtype", dtype);
-  Shape shape = shape_of(x);
-  shape.back() = p.n;
-  call.matrix("the output", shape);
-  Tensor out = call.empty(shape, dtype);
+  call.matrix("the output", {p.m, p.n});
+  Tensor out = call.empty(x.sizes(), p.n, dtype);
   p.out = out.mutable_data_ptr();
   return out;
 }

@@ -5,13 +5,26 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
 #include <optional>
-#include <string>
+#include <string_view>
 
 namespace qk::ops {
 
-struct Text : std::string {
-  using std::string::string;
+// It holds its own characters, since allocating them would show in a small call's time. Nothing that an
+// operator takes is as long as the buffer, so a text that is cut short is refused all the same.
+class Text {
+ public:
+  Text(const char* data, size_t length) : length_(std::min(length, sizeof(data_))) {
+    while (length_ < length && length_ > 0 && (data[length_] & 0xC0) == 0x80) --length_;  // Whole UTF-8.
+    std::copy_n(data, length_, data_);
+  }
+
+  operator std::string_view() const { return {data_, length_}; }
+
+ private:
+  char data_[96];
+  size_t length_;
 };
 
 using OptionalText = std::optional<Text>;

@@ -80,7 +80,7 @@ def as_size(name: str, size: Any) -> int:
 
 def autocast_dtype(x: Any) -> torch.dtype | None:
     """What ``F.linear`` would give under autocast, if that is on."""
-    device = "cuda" if isinstance(x, (Tensor, QTensor)) and x.is_cuda else "cpu"
+    device = "cuda" if getattr(x, "is_cuda", False) else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 

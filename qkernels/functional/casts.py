@@ -19,11 +19,6 @@ from qkernels.functional.arguments import (
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
 
-def quantized_like(x: Tensor, parts: tuple[Tensor, ...], format: Format) -> QTensor:
-    shape = x.shape if format.bits < 8 else None
-    return wrap(parts, format, x.dtype, None if shape is None else (shape[-1],) if shape else ())
-
-
 def quantize(
     x: Tensor,
     format: Format | str,
@@ -58,7 +53,7 @@ def quantize(
     if batched is not False and batched not in (True, False):
         raise TypeError(f"quantize: batched is {batched!r}; it must be True or False")
     parts = ops.call(ops.quantize, x, format.key, scale, zero_point, smooth, rotate, batched)
-    return quantized_like(x, tuple(parts), format)
+    return wrap(tuple(parts), format, x.dtype, tuple(x.shape)[-1:] if format.bits < 8 else None)
 
 
 def fake_quantize(

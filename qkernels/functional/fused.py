@@ -9,8 +9,12 @@ from torch import Tensor
 from qkernels import ops
 from qkernels.formats import Format, as_format
 from qkernels.functional.arguments import check_writable, given, mark_written
-from qkernels.functional.casts import quantized_like
-from qkernels.qtensor import QTensor, check_float
+from qkernels.qtensor import QTensor, check_float, wrap
+
+
+def _quantized(x: Tensor, parts: tuple[Tensor, ...], format: Format) -> QTensor:
+    """An operator that may write to an argument pads the parts it returns to three."""
+    return wrap(parts[: len(format.parts)], format, x.dtype, (x.shape[-1],) if format.bits < 8 else None)
 
 
 def _norm_quantize(
@@ -40,7 +44,7 @@ def _norm_quantize(
     parts = ops.call(op, x, format.key, scale, zero_point, residual, eps, weight, *bias)
     if residual is not None:
         mark_written(residual)
-    return quantized_like(x, parts[: len(format.parts)], format)
+    return _quantized(x, parts, format)
 
 
 def rms_norm_quantize(
@@ -101,4 +105,4 @@ def glu_quantize(
     if scale is not None or zero_point is not None:
         scale, zero_point = given("glu_quantize", scale, zero_point, format, gate)
     parts = ops.call(ops.glu_quantize, gate, format.key, scale, zero_point, up, activation)
-    return quantized_like(gate, parts[: len(format.parts)], format)
+    return _quantized(gate, parts, format)

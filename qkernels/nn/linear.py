@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _dispatch_call_boxed, _has_torch_function, _is_any_autocast_enabled
+from torch._C import _dispatch_call_boxed, _has_torch_function_variadic, _is_any_autocast_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from qkernels import ops
-from qkernels.formats import Format, as_format, check_rotation
+from qkernels.formats import FORMATS, Format, as_format, check_rotation
 from qkernels.functional import fake_quantize, quantize, quantized_linear
 from qkernels.functional.arguments import as_size, autocast_dtype, needs_grad
 from qkernels.functional.casts import transformed
@@ -24,6 +24,10 @@ from qkernels.nn.static import check_static, fixed_input
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
 _LINEAR = getattr(ops.linear_no_grad, "_handle", None)  # As in ops.call.
+_READERS = {
+    names: operator.itemgetter(*names)
+    for names in {stored.buffer_names(format.parts) for format in FORMATS.values()}
+}
 
 
 class Linear(torch.nn.Linear):
@@ -260,14 +264,19 @@ class Linear(torch.nn.Linear):
         """
         if self.simulate:
             return self._parameters["weight"]
+        buffers: dict[str, Any] = self._buffers
+        format, smooth, rotate = self.input_format, buffers["smooth"], self.rotate
+        if format is None and smooth is None and rotate is None:
+            return self._stored_weight()
+        return self._stored_weight(
+            LayerInput(format, buffers["input_scale"], buffers["input_zero_point"], smooth, rotate)
+        )
+
+    def _stored_weight(self, input: LayerInput | None = None) -> QTensor:
         # Wrapping the buffers anew costs no more than checking that a cached QTensor still holds them, and
         # stays right whoever replaces them: .to(), load_state_dict(assign=True), export or functional_call.
-        buffers: dict[str, Any] = self._buffers
-        format, smooth, rotate, cast = self.input_format, buffers["smooth"], self.rotate, None
-        if format is not None or smooth is not None or rotate is not None:
-            cast = LayerInput(format, buffers["input_scale"], buffers["input_zero_point"], smooth, rotate)
-        parts = tuple([buffers[name] for name in self._weight_buffers])
-        return wrap(parts, self.weight_format, self._dtype, self._tail, cast)
+        parts: Any = tuple(map(self._buffers.get, self._weight_buffers))
+        return wrap(parts, self.weight_format, self._dtype, self._tail, input)
 
     @property
     def nbytes(self) -> int:
@@ -279,7 +288,7 @@ class Linear(torch.nn.Linear):
         # up to a microsecond. So plain inference reads the layer's state directly, unless a subclass may
         # have overridden it, and leaves the checks to the operator.
         if (
-            not (is_compiling() or _is_any_autocast_enabled())
+            not is_dynamo_compiling()
             and type(self) is Linear
             and type(input) is Tensor
             and forward_ad._current_level < 0
@@ -290,13 +299,14 @@ class Linear(torch.nn.Linear):
             if (
                 not (state["simulate"] or (is_grad_enabled() and needs_grad(input, bias)))
                 and (format is not None or (smooth is None and rotate is None))
-                and (tail is None or input.shape[-1:] == tail)
-                and not _has_torch_function((bias, *buffers.values()))
+                and (tail is None or (input.ndim and input.shape[-1] == tail[0]))
+                and not _has_torch_function_variadic(bias, buffers["weight_data"])
             ):
+                dtype = autocast_dtype(input) if _is_any_autocast_enabled() else None
                 try:
                     result: Tensor = _dispatch_call_boxed(
-                        _LINEAR, input, [*map(buffers.get, state["_weight_buffers"])],
-                        state["weight_format"].key, bias, None, None, None if format is None else format.key,
+                        _LINEAR, input, _READERS[state["_weight_buffers"]](buffers),
+                        state["weight_format"].key, bias, None, dtype, None if format is None else format.key,
                         buffers["input_scale"], buffers["input_zero_point"], smooth, rotate,
                     )  # fmt: skip
                     return result
@@ -311,7 +321,7 @@ class Linear(torch.nn.Linear):
             return self._simulated(input).to(dtype or input.dtype)
         return quantized_linear(
             input,
-            self.weight,
+            self._stored_weight() if type(self) is Linear else self.weight,
             self._parameters["bias"],
             self.input_format,
             scale=buffers["input_scale"],
