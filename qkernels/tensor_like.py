@@ -86,7 +86,7 @@ class TensorLike:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch(func.__name__.partition(".")[0], func, args, kwargs or {})
+        return dispatch(_name_of(func), func, args, kwargs or {})
 
 
 def _compare(name: str, value: TensorLike, other: object) -> Any:
@@ -152,6 +152,18 @@ def _writes(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     )
 
 
+def _while_tracing(function: Any) -> Any:
+    """``torch.compiler.assume_constant_result``, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@_while_tracing
+def _name_of(func: Any) -> str:
+    return str(func.__name__).partition(".")[0]  # Less an overload's name.
+
+
+@_while_tracing
 def _warn(name: str) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("qkernels.", "torch.")):
@@ -161,10 +173,6 @@ def _warn(name: str) -> None:
         "input. Call dequantize() yourself to avoid this warning",
         stacklevel=level,
     )
-
-
-# torch.compiler.assume_constant_result, without importing the compiler: it warns while tracing, in one graph.
-_warn._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def dispatch(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -14,10 +14,11 @@ import sys
 
 import torch
 from calls import CALLS, record
+from torch.utils import _pytree as pytree
 
 import qkernels as qk
 
-REFUSALS = (TypeError, ValueError, RuntimeError, MemoryError)
+REFUSALS = (TypeError, ValueError, IndexError, RuntimeError, MemoryError)
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.uint8, torch.int32]
 DTYPES += [torch.bool, torch.complex64, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu]
 INTEGERS = [0, 1, -1, 2, -2, 3, 8, 9, 16, 32, 35, 63, 65, 128, 2**31, 2**44, 2**62, 2**63 - 1, -(2**63)]
@@ -81,14 +82,24 @@ def wrong_words(word):
     yield from WORDS
     yield from (format.key for format in qk.FORMATS.values())
     fields = (word or "").split(":")
-    if len(fields) == 5:
+    if len(fields) >= 5:
+        yield from (f"{word}:zp", word.removesuffix(":zp"), f"{word}:")
         choices = [qk.formats.ELEMENTS, BLOCKS, BLOCKS, qk.formats.SCALE_DTYPES, qk.formats.SCALE_RULES]
         for index, options in enumerate(choices):
             yield from (":".join([*fields[:index], option, *fields[index + 1 :]]) for option in options)
 
 
+def wrong_lists(parts):
+    yield from (None, [], parts[:-1], parts[::-1], [*parts, parts[-1]], [*parts[:-1], None])
+    yield [guarded((2, *part.shape), part.dtype) for part in parts]
+    for index, part in enumerate(parts):
+        yield from ([*parts[:index], wrong, *parts[index + 1 :]] for wrong in wrong_tensors(part))
+
+
 def wrong_values(parameter, value, arguments):
     kind = str(parameter.real_type)
+    if isinstance(value, list):
+        return list(wrong_lists(value))
     if "Tensor" in kind:
         others = [other for other in arguments if isinstance(other, torch.Tensor)]
         return [None, *others, *wrong_tensors(torch.ones(1) if value is None else value)]
@@ -106,7 +117,7 @@ def attempt(function, *arguments, **keywords):
 
 
 def misuse_operator(op, arguments, rounds):
-    arguments = [guarded(a.shape, a.dtype, a) if isinstance(a, torch.Tensor) else a for a in arguments]
+    arguments = pytree.tree_map_only(torch.Tensor, lambda a: guarded(a.shape, a.dtype, a), list(arguments))
     op(*arguments)
     pairs = zip(op._schema.arguments, arguments, strict=True)
     changes = [(i, wrong) for i, pair in enumerate(pairs) for wrong in wrong_values(*pair, arguments)]
@@ -125,16 +136,15 @@ def misuse_qtensor(name):
     """A QTensor's attributes can be set to anything, past its constructor's checks."""
     x = torch.ones(3, 70)
     good = qk.quantize(x, name)
-    changes = [(part, wrong) for part in ("data", "scale") for wrong in wrong_tensors(getattr(good, part))]
-    if good.global_scale is not None:
-        changes += [("global_scale", wrong) for wrong in (None, *wrong_tensors(torch.ones(())))]
+    changes = [(name, wrong) for name, part in good.named_parts().items() for wrong in wrong_tensors(part)]
     changes += [("format", format) for format in qk.FORMATS.values()]
     for part, wrong in changes:
         q = qk.quantize(x, name)
         setattr(q, part, wrong)
         yield from (attempt(q.dequantize), attempt(qk.linear, x, q), attempt(qk.linear, q, good))
-        parts = {"shape": x.shape, "global_scale": q.global_scale}
-        yield attempt(lambda q=q, parts=parts: qk.QTensor(q.data, q.scale, q.format, **parts).dequantize())
+        yield attempt(qk.embedding, torch.tensor([2, 0]), q)
+        parts = dict(zip(good.format.parts, q.parts, strict=True), format=q.format, shape=x.shape)
+        yield attempt(lambda parts=parts: qk.QTensor(**parts).dequantize())
 
 
 def main(seed, rounds):
@@ -145,7 +155,7 @@ def main(seed, rounds):
         qk._C.set_cpu_isa(isa := random.choice(isas))
         print(name, "on", isa, flush=True)
         outcomes.update(misuse_operator(*record(name, torch.randn(3, 64))[-1], rounds))
-    for name in ("int8", "fp8_block", "int4", "mxfp6", "nvfp4"):
+    for name in ("int8", "fp8_block", "int4", "mxfp6", "nvfp4", "int4_zp"):
         qk._C.set_cpu_isa(isa := random.choice(isas))
         print("QTensor of", name, "on", isa, flush=True)
         outcomes.update(misuse_qtensor(name))

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from calls import CALLS, record
+from calls import CALLS, TRACED_CALLS, record
 from torch.utils import _pytree as pytree
 
 import qkernels as qk
@@ -32,7 +32,8 @@ def assert_same_results(actual, expected):
 def test_the_calls_reach_every_operator():
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("qkernels::")}
     reached = {op.name() for name in CALLS for op, _ in record(name, rows(3))}
-    assert defined - reached == {"qkernels::modelopt_round"}  # It takes no tensor.
+    # The first takes no tensor. The second is part of a gradient, which opcheck runs.
+    assert defined - reached == {"qkernels::modelopt_round", "qkernels::_grouped_matmul"}
     for name in defined:
         name = name.removeprefix("qkernels::").partition(".")[0]
         assert getattr(qk._C, name) is getattr(torch.ops.qkernels, name)
@@ -56,15 +57,58 @@ def test_float8_may_be_passed_as_bytes():
     assert_same_bits(values, q.dequantize())
 
 
+def test_a_released_product_has_the_gradients_of_the_current_one():
+    w, smooth, scale = qk.quantize(rows(6), "nvfp4"), torch.linspace(0.5, 2, 64), torch.tensor(0.01)
+    x, bias, key = rows(4).requires_grad_(), torch.ones(6, requires_grad=True), qk.FORMATS["int8"].key
+    weight = (w.format.key, w.scale, w.global_scale)
+    old = torch.ops.qkernels.linear(x, w.data, None, bias, "silu", *weight, key, scale, smooth)
+    new = qk.functional.quantized_linear(x, w, bias, key, scale=scale, smooth=smooth, activation="silu")
+    assert_same_results(*[(y, torch.autograd.grad(y.sum(), (x, bias))) for y in (old, new)])
+
+    q = qk.quantize(x, key)
+    old = torch.ops.qkernels.quantized_mm(q.data, w.data, None, bias, "relu", *weight, key, q.scale, None, 64)
+    new = qk.linear(q, w, bias, activation="relu")
+    assert_same_results(*[(y, torch.autograd.grad(y.sum(), bias)) for y in (old, new)])
+
+
+@pytest.mark.parametrize(
+    "name", ["quantize_rotated", "dequantize_batched", "linear", "embedding", "grouped_linear"]
+)
+def test_vmap_is_a_loop(name):
+    function, x = CALLS[name]("cpu"), rows(6).view(2, 3, 64)
+    looped = pytree.tree_map(lambda *same: torch.stack(same), *map(function, x))
+    assert_same_results(torch.vmap(function)(x), looped)
+
+
+def test_torch_function_overrides_see_the_operators():
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **kwargs or {})
+
+    x, w, seen = rows(3), qk.quantize(rows(6), "int8"), []
+    layer, watched = qk.nn.Linear.from_quantized(w), pytree.tree_map(lambda t: t.as_subclass(Watched), w)
+    qk.linear(x.as_subclass(Watched), w), qk.linear(x, watched), qk.nn.Linear.from_quantized(watched)(x)
+    with Watching():
+        qk.linear(x, w), layer(x)
+    assert seen.count("qkernels.linear.v2_no_grad") == 5
+
+
 def test_a_layout_without_kernels_is_named():
     with pytest.raises(TypeError, match=r"sparse_coo on cpu"):
         qk.quantize(rows(3).to_sparse(), "int8")
 
 
 @pytest.mark.parametrize("place", DEVICES)
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", TRACED_CALLS)
 def test_compiles_to_one_graph_for_any_number_of_rows(name, place):
-    function = CALLS[name](place)
+    function = TRACED_CALLS[name](place)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     for m in (1, 17, 5):
         x, same = rows(m, place), rows(m, place)
@@ -75,7 +119,7 @@ def test_compiles_to_one_graph_for_any_number_of_rows(name, place):
 @pytest.mark.slow
 @pytest.mark.parametrize("place", DEVICES)
 def test_inductor(place):
-    functions = [make(place) for make in CALLS.values()]
+    functions = [make(place) for make in TRACED_CALLS.values()]
 
     def everything(x):
         return [function(x.clone()) for function in functions]
@@ -83,7 +127,28 @@ def test_inductor(place):
     assert_same_results(torch.compile(everything, fullgraph=True)(rows(5, place)), everything(rows(5, place)))
 
 
-@pytest.mark.parametrize("name", ["fake_quantize_static", "linear_with_gradient", "quantized_linear"])
+DIFFERENTIABLE = ["fake_quantize_static", "fake_quantize_zero_point", "hadamard_with_gradient"]
+DIFFERENTIABLE += [
+    "linear_with_gradient",
+    "quantized_linear",
+    "rotated_linear",
+    "grouped_linear_with_gradient",
+]
+DIFFERENTIABLE += ["released_fake_quantize", "released_linear"]
+
+
+@pytest.mark.slow
+def test_gradients_under_inductor():
+    functions, x = [CALLS[name]("cpu") for name in DIFFERENTIABLE], rows(5).requires_grad_()
+
+    def loss(x):
+        return sum(function(x).sum() for function in functions)
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True)
+    torch.testing.assert_close(torch.autograd.grad(compiled(x), x), torch.autograd.grad(loss(x), x))
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_compiled_gradients(name):
     function = CALLS[name]("cpu")
     x = rows(4).requires_grad_()
@@ -106,9 +171,9 @@ def saved_and_loaded(program):
     return torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", TRACED_CALLS)
 def test_survives_export(name):
-    function = CALLS[name]("cpu")
+    function = TRACED_CALLS[name]("cpu")
     program = torch.export.export(
         Wrapper(function), (rows(3),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
     )
@@ -117,9 +182,17 @@ def test_survives_export(name):
     assert_same_results((saved_and_loaded(program)(x), x), (function(same), same))
 
 
-def test_a_qtensor_is_an_input_to_a_traced_function():
-    w = qk.quantize(rows(6)[:, :51], "nvfp4")
-    module = Wrapper(lambda w: qk.linear(w.dequantize(), w))
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_an_exported_program_has_gradients(name):
+    function, x = CALLS[name]("cpu"), rows(4).requires_grad_()
+    stored = saved_and_loaded(torch.export.export(Wrapper(function), (rows(4),)))
+    assert_same_results(torch.autograd.grad(stored(x).sum(), x), torch.autograd.grad(function(x).sum(), x))
+
+
+@pytest.mark.parametrize(("format", "batched"), [("nvfp4", False), ("int4_zp", False), ("nvfp4", True)])
+def test_a_qtensor_is_an_input_to_a_traced_function(format, batched):
+    w = qk.quantize(rows(6)[:, :51].unflatten(0, (2, 3)), format, batched=batched)
+    module = Wrapper(lambda w: w.dequantize() @ w[1].T)
     assert_same_bits(torch.compile(module, fullgraph=True, backend="aot_eager")(w), module(w))
     assert_same_bits(saved_and_loaded(torch.export.export(module, (w,)))(w), module(w))
 
@@ -130,6 +203,20 @@ def test_inference_mode_and_autocast_change_nothing(name):
     expected = function(rows(3))
     with torch.inference_mode(), torch.autocast("cpu"):
         assert_same_results(function(rows(3)), expected)
+
+
+def test_a_traced_graph_checks_contents_when_it_runs():
+    def function(codes, scale):
+        return qk.cat(
+            [qk.QTensor.from_codes(codes, part, qk.Format("int4", (-1, -1))) for part in scale]
+        ).data
+
+    compiled, codes = torch.compile(function, fullgraph=True, backend="aot_eager"), torch.ones(2, 4).char()
+    assert compiled(codes, torch.ones(2)).tolist() == [[17, 17]] * 4
+    with pytest.raises(RuntimeError, match="from -8 to 7"):
+        compiled(codes * 8, torch.ones(2))
+    with pytest.raises(RuntimeError, match="differ in scale"):
+        compiled(codes, torch.tensor([1.0, 2]))
 
 
 def test_a_format_may_be_built_inside_a_compiled_function():

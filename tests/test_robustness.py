@@ -126,9 +126,9 @@ def test_a_hundred_thousand_calls_leak_nothing():
         gc.collect()
         return heap_bytes(), sys.getallocatedblocks()
 
-    before, after = run(100), run(100_000 // len(functions))
-    # The smallest allocation leaked by one function would be 130 kB, and one object 4,000 blocks.
-    assert after[0] - before[0] < 2**16
+    before, after = run(100), run(max(2048, 100_000 // len(functions)))
+    # The smallest allocation leaked by one function would be 64 kB, and one object 2,000 blocks.
+    assert after[0] - before[0] < 2**15
     assert after[1] - before[1] < 1000
 
 

@@ -100,7 +100,7 @@ Format parse_format(const Call& call, std::string_view key) {
 Activation parse_activation(const Call& call, const OptionalText& name) {
   if (!name) return Activation::none;
   const int found = position(*name, {"relu", "gelu", "silu"});
-  if (found < 0) call.fail("activation is '", std::string_view(*name), "'; it must be relu, gelu or silu");
+  if (found < 0) call.fail("activation is '", *name, "'; it must be relu, gelu or silu");
   return Activation{found + 1};
 }
 

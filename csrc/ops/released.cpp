@@ -13,8 +13,7 @@ Format carried_format(const char* op, const Tensor& first, const Text& key) {
   const Call call(op, "x", first);
   const Format format = parse_format(call, key);
   if (format.has_zero_point)
-    call.fail("'", std::string_view(key),
-              "' has a zero_point, which this overload cannot carry; call its v2 overload");
+    call.fail("'", key, "' has a zero_point, which this overload cannot carry; call its v2 overload");
   return format;
 }
 

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ostream>
 #include <string_view>
 
 namespace qk::ops {
@@ -21,6 +22,11 @@ class Text {
   }
 
   operator std::string_view() const { return {data_, length_}; }
+  bool operator==(std::string_view other) const { return std::string_view(*this) == other; }
+  bool operator!=(std::string_view other) const { return !(*this == other); }
+  friend std::ostream& operator<<(std::ostream& out, const Text& text) {
+    return out << std::string_view(text);
+  }
 
  private:
   char data_[96];
