@@ -46,11 +46,18 @@ def share_of_bound(original: torch.nn.Module, quantized: torch.nn.Module, window
     def check(layer: qk.nn.Linear, args: tuple[torch.Tensor]) -> None:
         formats = (layer.weight_format, layer.input_format)
         simulated = qk.nn.Linear.from_float(
-            sources[layer], *formats, smooth=layer.smooth, input_scale=layer.input_scale, simulate=True
+            sources[layer],
+            *formats,
+            smooth=layer.smooth,
+            input_scale=layer.input_scale,
+            input_zero_point=layer.input_zero_point,
+            simulate=True,
         )
         x = args[0] if layer.smooth is None else args[0] / layer.smooth
         if layer.input_format is not None:
-            x = qk.fake_quantize(x, layer.input_format, scale=layer.input_scale)
+            x = qk.fake_quantize(
+                x, layer.input_format, scale=layer.input_scale, zero_point=layer.input_zero_point
+            )
         bias = None if layer.bias is None else layer.bias.abs()
         magnitude = torch.nn.functional.linear(x.abs(), layer.weight.dequantize().abs_(), bias)
         difference = (layer.forward(args[0]) - simulated(args[0])).abs()
