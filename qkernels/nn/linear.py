@@ -23,7 +23,7 @@ from qkernels.nn.float_layers import is_conv1d, is_linear, weight_matrix
 from qkernels.nn.static import check_static, fixed_input
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
-_LINEAR = getattr(ops.linear_no_grad, "_handle", None)  # As in ops.call.
+_LINEAR: Any = getattr(ops.linear_no_grad, "_handle", None)  # As in ops.call.
 _READERS = {
     names: operator.itemgetter(*names)
     for names in {stored.buffer_names(format.parts) for format in FORMATS.values()}
@@ -107,6 +107,7 @@ class Linear(torch.nn.Linear):
             assert self.input_format is not None
             self.input_scale = zeros((), torch.uint8) + 127 if self.input_format.scale == "e8m0" else ones(())
             self.input_zero_point = zeros((), torch.int8) if self.input_format.zero_point else None
+        stored.put_absent_buffers_last(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Fills in what a layer pickled by version 0.1 lacks."""
@@ -235,6 +236,7 @@ class Linear(torch.nn.Linear):
             self.input_scale, self.input_zero_point = fixed_input(
                 op, self.input_format, scale, zero_point, device
             )
+        stored.put_absent_buffers_last(self)
 
     def stand_in_for(self, module: torch.nn.Module) -> None:
         """Takes the mode and the kind of the layer that this one replaces."""

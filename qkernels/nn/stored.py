@@ -26,6 +26,12 @@ def register_weight(layer: torch.nn.Module, format: Format, shape: tuple[int, ..
             setattr(layer, name, fill(layouts[part][0], dtype=layouts[part][1], device=device))
 
 
+def put_absent_buffers_last(layer: torch.nn.Module) -> None:
+    """torch.export miscounts the buffers of its root module if a None comes before a tensor."""
+    for name in [name for name, buffer in layer._buffers.items() if buffer is None]:
+        layer._buffers[name] = layer._buffers.pop(name)
+
+
 def outside_inference(tensor: Tensor) -> Tensor:
     """A tensor made in inference mode could not be saved for a gradient."""
     return tensor.clone() if tensor.is_inference() else tensor
