@@ -199,11 +199,11 @@ class QTensor(TensorLike):
         )
         return values if shape else values.reshape(())
 
-    def to(self, device: torch.device | str | int) -> QTensor:
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
         """This tensor on another device."""
         if isinstance(device, (torch.dtype, Tensor)):
             raise TypeError(f"QTensor.to takes a device, not {device}; dequantize(dtype) gives floats")
-        return self._map(lambda tensor: tensor.to(device))
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def cpu(self) -> QTensor:
         return self.to("cpu")

@@ -25,6 +25,12 @@ _OPERATORS = (
     *(prefix + name for prefix in ("", "r", "i") for name in _ARITHMETIC),
     *("neg", "pos", "abs", "lt", "le", "gt", "ge", "float", "int", "array", "contains", "getitem", "setitem"),
 )
+# Not those that expose memory, which would be a temporary copy's.
+_METHODS = [
+    name
+    for name in dir(Tensor)
+    if callable(getattr(Tensor, name)) and not (name[0] == "_" or "data_ptr" in name or "storage" in name)
+]
 _VIEWS = ("T", "mT", "H", "mH", "real")
 # Tensor attributes that need no values.
 _METADATA = (
@@ -116,7 +122,7 @@ def _forwarded(name: str) -> Any:
 
 # One by one, because a __getattr__ would slow every access to the class's own attributes.
 for _name in (
-    *(name for name in dir(Tensor) if name[0] != "_" and callable(getattr(Tensor, name))),
+    *_METHODS,
     *(f"__{name}__" for name in _OPERATORS),
     *_METADATA,
     *_VIEWS,

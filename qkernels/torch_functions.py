@@ -56,4 +56,6 @@ def _embedding(input: Any, weight: Any, padding_idx: int | None = None, *rest: A
     return weight._as_layer_sees(lambda dtype: embedding(input, weight, out_dtype=dtype))
 
 
-KERNELS.update(linear=_linear, matmul=_matmul, __matmul__=_matmul, mm=_mm, embedding=_embedding)
+KERNELS.update(
+    linear=_linear, matmul=_matmul, linalg_matmul=_matmul, __matmul__=_matmul, mm=_mm, embedding=_embedding
+)

@@ -30,7 +30,14 @@ def test_products_and_embeddings_run_the_kernels(q, monkeypatch):
     monkeypatch.delattr(qk.QTensor, "dequantize")
     assert_same_bits(F.linear(X, q, BIAS), qk.linear(X, q, BIAS))
     assert_same_bits(F.linear(input=X, weight=q, bias=BIAS), qk.linear(X, q, BIAS))
-    for product in (X @ q.T, X @ q.mT, torch.matmul(X, q.T), X.matmul(q.t()), torch.mm(X, q.T)):
+    for product in (
+        X @ q.T,
+        X @ q.mT,
+        torch.matmul(X, q.T),
+        X.matmul(q.t()),
+        torch.mm(X, q.T),
+        torch.linalg.matmul(X, q.T),
+    ):
         assert_same_bits(product, qk.linear(X, q))
     x = qk.quantize(X, "int8")
     for product in (x @ q.T, F.linear(x, q), torch.matmul(x, q.T)):
@@ -136,7 +143,7 @@ def test_sizes_and_flags_need_no_values(q):
     assert (q.size(), q.size(-1), q.ndim, q.dim(), len(q), q.numel()) == ((6, 32), 32, 2, 2, 6, 192)
     assert (q.T.shape, q.T.dtype, q.T.T) == ((32, 6), torch.float32, q)
     assert q.is_cpu and q.is_floating_point() and not (q.is_cuda or q.is_meta or q.requires_grad)
-    assert q.new_zeros(2).tolist() == [0, 0] and not hasattr(q, "quant_state")
+    assert q.new_zeros(2).tolist() == [0, 0] and not (hasattr(q, "quant_state") or hasattr(q, "data_ptr"))
     with pytest.raises(IndexError, match="dim is 2"):
         q.size(2)
 
