@@ -131,20 +131,18 @@ def fake_like(x: Tensor, *rest: Any) -> Tensor:
 
 def _with_and_without_gradient(name: str, fake: Operator) -> tuple[Operator, Operator]:
     """A gradient written in Python costs microseconds even when unneeded, so a second overload has none."""
-    return operator(name, fake, differentiable=True), operator(
-        f"{name}{'_' if '.' in name else '.'}no_grad", fake
-    )
+    return operator(name, fake, differentiable=True), operator(f"{name}.no_grad", fake)
 
 
-quantize = operator("quantize.v2", fakes.quantize)
-dequantize = operator("dequantize.v2", fakes.dequantize)
+quantize = operator("quantize_v2", fakes.quantize)
+dequantize = operator("dequantize_v2", fakes.dequantize)
 embedding = operator("embedding", fakes.embedding)
-fake_quantize_into = operator("fake_quantize_into.v2", fakes.fake_quantize_into)
-rms_norm_quantize = operator("rms_norm_quantize.v2", fakes.norm_quantize)
-layer_norm_quantize = operator("layer_norm_quantize.v2", fakes.norm_quantize)
-glu_quantize = operator("glu_quantize.v2", fakes.glu_quantize)
-fake_quantize, fake_quantize_no_grad = _with_and_without_gradient("fake_quantize.v2", fakes.fake_quantize)
+fake_quantize_into = operator("fake_quantize_into_v2", fakes.fake_quantize_into)
+rms_norm_quantize = operator("rms_norm_quantize_v2", fakes.norm_quantize)
+layer_norm_quantize = operator("layer_norm_quantize_v2", fakes.norm_quantize)
+glu_quantize = operator("glu_quantize_v2", fakes.glu_quantize)
+fake_quantize, fake_quantize_no_grad = _with_and_without_gradient("fake_quantize_v2", fakes.fake_quantize)
 hadamard, hadamard_no_grad = _with_and_without_gradient("hadamard", fakes.hadamard)
-linear, linear_no_grad = _with_and_without_gradient("linear.v2", fakes.linear)
-quantized_mm, quantized_mm_no_grad = _with_and_without_gradient("quantized_mm.v2", fakes.quantized_mm)
+linear, linear_no_grad = _with_and_without_gradient("linear_v2", fakes.linear)
+quantized_mm, quantized_mm_no_grad = _with_and_without_gradient("quantized_mm_v2", fakes.quantized_mm)
 grouped_linear, grouped_linear_no_grad = _with_and_without_gradient("grouped_linear", fakes.grouped_linear)

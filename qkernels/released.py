@@ -1,6 +1,6 @@
 """Fake kernels and gradients for the operators of version 0.1, which stored programs call.
 
-Like csrc/ops/released.cpp, each one passes its arguments on to the current overload's.
+Like csrc/ops/released.cpp, each one passes its arguments on to those of its ``_v2`` form.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from qkernels.gradients import Arguments
 def _carried(key: str) -> Format:
     format = Format.from_key(key)
     if format.zero_point:
-        raise ValueError(f"'{key}' has a zero_point, which this overload cannot carry; call its v2 overload")
+        raise ValueError(f"'{key}' has a zero_point, which this operator cannot carry; call its _v2 form")
     return format
 
 

@@ -193,28 +193,44 @@ NO_OPTIONS = [None] * 8
 
 # Calls that the functions above would have stopped or could not make.
 OPERATOR_ERRORS = [
-    (ops.dequantize.v2, (ZP.parts[:2], INT4_ZP, 64, None), "q.zero_point is missing"),
-    (ops.dequantize.v2, (W.parts[:1], INT8, 64, None), "q.scale is missing"),
-    (ops.dequantize.v2, ((*W.parts, W.scale), INT8, 64, None), "q has 3 parts.*scale"),
-    (ops.dequantize.v2, ((*ZP.parts[:2], ZP.scale), INT4_ZP, 64, None), "q.zero_point is torch.float16"),
-    (ops.dequantize.v2, ((*ZP.parts[:2], CODES), INT4_ZP, 64, None), r"q.zero_point has shape \(4, 64\)"),
-    (ops.dequantize.v2, (W.parts, INT8, 64, torch.int8), "torch.int8"),
-    (ops.linear.v2, (X, ZP.parts[:2], INT4_ZP, *NO_OPTIONS), "w.zero_point is missing"),
-    (ops.linear.v2, (X, EXPERTS.parts, EXPERTS.format.key, *NO_OPTIONS), r"\(2, 3, 64\)"),
-    (ops.linear.v2, (X, W.parts, INT8, *NO_OPTIONS[:-1], 2), "need an x_format"),
-    (ops.linear.v2, (X, W.parts, INT8, X, *NO_OPTIONS[1:]), "bias has shape"),
+    (ops.dequantize_v2.default, (ZP.parts[:2], INT4_ZP, 64, None), "q.zero_point is missing"),
+    (ops.dequantize_v2.default, (W.parts[:1], INT8, 64, None), "q.scale is missing"),
+    (ops.dequantize_v2.default, ((*W.parts, W.scale), INT8, 64, None), "q has 3 parts.*scale"),
     (
-        ops.quantized_mm.v2,
+        ops.dequantize_v2.default,
+        ((*ZP.parts[:2], ZP.scale), INT4_ZP, 64, None),
+        "q.zero_point is torch.float16",
+    ),
+    (
+        ops.dequantize_v2.default,
+        ((*ZP.parts[:2], CODES), INT4_ZP, 64, None),
+        r"q.zero_point has shape \(4, 64\)",
+    ),
+    (ops.dequantize_v2.default, (W.parts, INT8, 64, torch.int8), "torch.int8"),
+    (ops.linear_v2.default, (X, ZP.parts[:2], INT4_ZP, *NO_OPTIONS), "w.zero_point is missing"),
+    (ops.linear_v2.default, (X, EXPERTS.parts, EXPERTS.format.key, *NO_OPTIONS), r"\(2, 3, 64\)"),
+    (ops.linear_v2.default, (X, W.parts, INT8, *NO_OPTIONS[:-1], 2), "need an x_format"),
+    (ops.linear_v2.default, (X, W.parts, INT8, X, *NO_OPTIONS[1:]), "bias has shape"),
+    (
+        ops.quantized_mm_v2.default,
         (EXPERTS.parts, W.parts, INT8, None, None, None, EXPERTS.format.key, 64),
         "x is batched",
     ),
-    (ops.quantize.v2, (X, "e4m3:1:-1:fp32:floor:zp", None, None, None, None, False), "zero point.*integer"),
-    (ops.quantize.v2, (X, INT8, X[0, 0], CODES[0, 0], None, None, False), "the format has none"),
-    (ops.quantize.v2, (X, INT4_ZP, X[0, 0], None, None, None, False), "needs both"),
-    (ops.quantize.v2, (X, INT4_ZP, X[0, 0], X[0, 0], None, None, False), "zero_point is torch.float32"),
-    (ops.quantize.v2, (X, INT8, X[0], None, None, None, False), r"scale has shape \(64,\)"),
-    (ops.quantize.v2, (X, INT8, None, None, None, 128, False), "rotate is 128"),
-    (ops.quantize.v2, (X, INT8, None, None, None, None, True), "a batched tensor is"),
+    (
+        ops.quantize_v2.default,
+        (X, "e4m3:1:-1:fp32:floor:zp", None, None, None, None, False),
+        "zero point.*integer",
+    ),
+    (ops.quantize_v2.default, (X, INT8, X[0, 0], CODES[0, 0], None, None, False), "the format has none"),
+    (ops.quantize_v2.default, (X, INT4_ZP, X[0, 0], None, None, None, False), "needs both"),
+    (
+        ops.quantize_v2.default,
+        (X, INT4_ZP, X[0, 0], X[0, 0], None, None, False),
+        "zero_point is torch.float32",
+    ),
+    (ops.quantize_v2.default, (X, INT8, X[0], None, None, None, False), r"scale has shape \(64,\)"),
+    (ops.quantize_v2.default, (X, INT8, None, None, None, 128, False), "rotate is 128"),
+    (ops.quantize_v2.default, (X, INT8, None, None, None, None, True), "a batched tensor is"),
     (ops.hadamard.default, (X, 6), "size is 6"),
     (ops.embedding.default, (X, W.parts, INT8, 64, None), "ids is torch.float32"),
     (ops.embedding.default, (IDS, EXPERTS.parts, EXPERTS.format.key, 64, None), r"\[N, K\]"),
@@ -234,7 +250,7 @@ OPERATOR_ERRORS = [
         ]
     ),
     *(
-        (op, arguments, "zero_point, which this overload cannot carry")
+        (op, arguments, "zero_point, which this operator cannot carry")
         for op, arguments in [
             (ops.quantize.default, (X, INT4_ZP, None, None)),
             (ops.dequantize.default, (*ZP.parts, INT4_ZP, 64, None)),

@@ -97,7 +97,7 @@ def test_torch_function_overrides_see_the_operators():
     qk.linear(x.as_subclass(Watched), w), qk.linear(x, watched), qk.nn.Linear.from_quantized(watched)(x)
     with Watching():
         qk.linear(x, w), layer(x)
-    assert seen.count("qkernels.linear.v2_no_grad") == 5
+    assert seen.count("qkernels.linear_v2.no_grad") == 5
 
 
 def test_a_layout_without_kernels_is_named():

@@ -29,10 +29,10 @@ Tensor hadamard(const Tensor& x, int64_t size) {
 
 template <class Library>
 void bind(Library& library) {
-  library.impl("quantize.v2", TORCH_BOX(&quantize));
-  library.impl("fake_quantize.v2", TORCH_BOX(&fake_quantize));
-  library.impl("fake_quantize.v2_no_grad", TORCH_BOX(&fake_quantize));
-  library.impl("fake_quantize_into.v2", TORCH_BOX(&fake_quantize_into));
+  library.impl("quantize_v2", TORCH_BOX(&quantize));
+  library.impl("fake_quantize_v2", TORCH_BOX(&fake_quantize));
+  library.impl("fake_quantize_v2.no_grad", TORCH_BOX(&fake_quantize));
+  library.impl("fake_quantize_into_v2", TORCH_BOX(&fake_quantize_into));
   library.impl("hadamard", TORCH_BOX(&hadamard));
   library.impl("hadamard.no_grad", TORCH_BOX(&hadamard));
 }
@@ -82,9 +82,9 @@ void fake_quantize_into(const Tensor& x, const Text& format, const OptionalTenso
 
 STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
   const std::string cast = "(Tensor x, str format, Tensor? scale, Tensor? zero_point";
-  define(library, {"quantize.v2"}, cast + ", Tensor? smooth, int? rotate, bool batched) -> Tensor[]");
-  define(library, {"fake_quantize.v2", "fake_quantize.v2_no_grad"}, cast + ") -> Tensor");
-  define(library, {"fake_quantize_into.v2"}, cast + ", Tensor(a!) out) -> ()");
+  define(library, {"quantize_v2"}, cast + ", Tensor? smooth, int? rotate, bool batched) -> Tensor[]");
+  define(library, {"fake_quantize_v2", "fake_quantize_v2.no_grad"}, cast + ") -> Tensor");
+  define(library, {"fake_quantize_into_v2"}, cast + ", Tensor(a!) out) -> ()");
   define(library, {"hadamard", "hadamard.no_grad"}, "(Tensor x, int size) -> Tensor");
 }
 

@@ -41,7 +41,7 @@ Tensor embedding(const Tensor& ids, const TensorList& w, const Text& format, int
 
 template <class Library>
 void bind(Library& library) {
-  library.impl("dequantize.v2", TORCH_BOX(&dequantize));
+  library.impl("dequantize_v2", TORCH_BOX(&dequantize));
   library.impl("embedding", TORCH_BOX(&embedding));
 }
 
@@ -68,7 +68,7 @@ Tensor dequantize(const TensorList& parts, const Text& format, int64_t cols, Opt
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
-  library.def("dequantize.v2(Tensor[] q, str format, SymInt cols, ScalarType? dtype) -> Tensor");
+  library.def("dequantize_v2(Tensor[] q, str format, SymInt cols, ScalarType? dtype) -> Tensor");
   library.def("embedding(Tensor ids, Tensor[] w, str format, SymInt cols, ScalarType? out_dtype) -> Tensor");
 }
 

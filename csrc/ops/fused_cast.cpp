@@ -42,9 +42,9 @@ PartTuple norm_quantize(const char* name, RowFunction::Kind kind, const Tensor& 
 
 template <class Library>
 void bind(Library& library) {
-  library.impl("rms_norm_quantize.v2", TORCH_BOX(&rms_norm_quantize));
-  library.impl("layer_norm_quantize.v2", TORCH_BOX(&layer_norm_quantize));
-  library.impl("glu_quantize.v2", TORCH_BOX(&glu_quantize));
+  library.impl("rms_norm_quantize_v2", TORCH_BOX(&rms_norm_quantize));
+  library.impl("layer_norm_quantize_v2", TORCH_BOX(&layer_norm_quantize));
+  library.impl("glu_quantize_v2", TORCH_BOX(&glu_quantize));
 }
 
 }  // namespace
@@ -80,9 +80,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
   const std::string cast = "str format, Tensor? scale, Tensor? zero_point, ",
                     parts = ") -> (Tensor, Tensor, Tensor)";
   const std::string norm = "(Tensor x, " + cast + "Tensor(a!)? residual, float eps, Tensor? weight";
-  define(library, {"rms_norm_quantize.v2"}, norm + parts);
-  define(library, {"layer_norm_quantize.v2"}, norm + ", Tensor? bias" + parts);
-  define(library, {"glu_quantize.v2"}, "(Tensor gate, " + cast + "Tensor up, str activation" + parts);
+  define(library, {"rms_norm_quantize_v2"}, norm + parts);
+  define(library, {"layer_norm_quantize_v2"}, norm + ", Tensor? bias" + parts);
+  define(library, {"glu_quantize_v2"}, "(Tensor gate, " + cast + "Tensor up, str activation" + parts);
 }
 
 QK_IMPLEMENT_OPERATORS(bind)

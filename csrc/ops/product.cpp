@@ -115,10 +115,10 @@ Tensor grouped_linear(const TensorList& x, const TensorList& w, const Text& w_fo
 
 template <class Library>
 void bind(Library& library) {
-  library.impl("linear.v2", TORCH_BOX(&linear));
-  library.impl("linear.v2_no_grad", TORCH_BOX(&linear));
-  library.impl("quantized_mm.v2", TORCH_BOX(&quantized_mm));
-  library.impl("quantized_mm.v2_no_grad", TORCH_BOX(&quantized_mm));
+  library.impl("linear_v2", TORCH_BOX(&linear));
+  library.impl("linear_v2.no_grad", TORCH_BOX(&linear));
+  library.impl("quantized_mm_v2", TORCH_BOX(&quantized_mm));
+  library.impl("quantized_mm_v2.no_grad", TORCH_BOX(&quantized_mm));
   library.impl("grouped_linear", TORCH_BOX(&grouped_linear));
   library.impl("grouped_linear.no_grad", TORCH_BOX(&grouped_linear));
 }
@@ -170,10 +170,10 @@ Tensor quantized_mm(const TensorList& x, const TensorList& w, const Text& w_form
 STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
   const std::string shared =
       "Tensor[] w, str w_format, Tensor? bias, str? activation, ScalarType? out_dtype, ";
-  define(library, {"linear.v2", "linear.v2_no_grad"},
+  define(library, {"linear_v2", "linear_v2.no_grad"},
          "(Tensor x, " + shared +
              "str? x_format, Tensor? x_scale, Tensor? x_zero_point, Tensor? smooth, int? rotate) -> Tensor");
-  define(library, {"quantized_mm.v2", "quantized_mm.v2_no_grad"},
+  define(library, {"quantized_mm_v2", "quantized_mm_v2.no_grad"},
          "(Tensor[] x, " + shared + "str x_format, SymInt k) -> Tensor");
   define(library, {"grouped_linear", "grouped_linear.no_grad"},
          "(Tensor[] x, " + shared + "str? x_format, SymInt k, Tensor offsets) -> Tensor");

@@ -1,6 +1,8 @@
 // The operators of version 0.1, which stored programs call. Their schemas must never change. Each passes its
-// arguments on to its `v2` overload. None can take or return zero points, so those that would have to refuse
-// such a format.
+// arguments on to the operator with `_v2` after its name. None can take or return zero points, so those that
+// would have to refuse such a format.
+//
+// The later forms are not overloads, because torch finds an overload by trying each, at up to 400 µs a miss.
 #include "ops/arguments.h"
 #include "ops/operators.h"
 
@@ -13,7 +15,7 @@ Format carried_format(const char* op, const Tensor& first, const Text& key) {
   const Call call(op, "x", first);
   const Format format = parse_format(call, key);
   if (format.has_zero_point)
-    call.fail("'", key, "' has a zero_point, which this overload cannot carry; call its v2 overload");
+    call.fail("'", key, "' has a zero_point, which this operator cannot carry; call its _v2 form");
   return format;
 }
 
