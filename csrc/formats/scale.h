@@ -41,9 +41,15 @@ QK_INLINE F decode_scale(Bits<F> stored, const Element& type) {
   return bit_cast<F>((stored & sign) != 0 ? magnitude | kSignBit : magnitude);
 }
 
+// These give a scale in fp32, for encode_scale().
 template <class F>
-QK_INLINE Bits<F> ratio_scale(F ratio, Bits<F> amax, const Element& type) {
-  return encode_scale(amax >= kInfBits ? nan_of<F>() : ratio == 0.0f ? splat<F>(1.0f) : ratio, type);
+QK_INLINE F usable_ratio(F ratio, Bits<F> amax) {
+  return amax >= kInfBits ? nan_of<F>() : ratio == 0.0f ? splat<F>(1.0f) : ratio;
+}
+
+template <class F>
+QK_INLINE F magnitude_ratio(Bits<F> amax, const Element& e) {
+  return usable_ratio(bit_cast<F>(amax) / e.max, amax);
 }
 
 // ---- Zero points
@@ -53,9 +59,9 @@ QK_INLINE Bits<F> ratio_scale(F ratio, Bits<F> amax, const Element& type) {
 
 // The ends are halved first, so that their distance cannot overflow.
 template <class F>
-QK_INLINE Bits<F> range_scale(Bits<F> above, Bits<F> below, const Layout& layout) {
+QK_INLINE F range_ratio(Bits<F> above, Bits<F> below, const Element& e) {
   const F half = bit_cast<F>(above) * 0.5f + bit_cast<F>(below) * 0.5f;
-  return ratio_scale(half / (layout.element.max + 0.5f), max_of(above, below), layout.scale.code);
+  return usable_ratio(half / (e.max + 0.5f), max_of(above, below));
 }
 
 // The code of zero, as a float. It is 0 under a NaN scale.
@@ -107,7 +113,7 @@ template <class F>
 QK_INLINE Bits<F> dynamic_scale(Bits<F> amax, const Layout& layout, float global) {
   if (layout.scale.is_power_of_two()) return e8m0_scale<F>(amax, layout.element, layout.rule);
   if (layout.scale.is_two_level()) return relative_scale<F>(amax, layout, global);
-  return ratio_scale(bit_cast<F>(amax) / layout.element.max, amax, layout.scale.code);
+  return encode_scale(magnitude_ratio<F>(amax, layout.element), layout.scale.code);
 }
 
 // A given fp32 or tensor scale that is not positive and finite becomes NaN.

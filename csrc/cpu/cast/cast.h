@@ -136,9 +136,9 @@ class CastPlan {
     const int64_t first = row * cast_.layout.cols + span.first;
     // Maxima under a given tensor scale must skip NaNs, which is done in fp32.
     const bool skips_nans = cast_.given.data && !Caster::has_static_scales(cast_);
-    if (span.count % kLanes == 0 && !span.is_ragged() && !cast_.transforms() && !skips_nans)
-      return {offset(cast_.x.data, first * size_of(cast_.x.dtype)), cast_.x.dtype};
     float* buffer = values_[worker];
+    if (!cast_.smooth && (cast_.rotate > 1 || !(span.is_ragged() || skips_nans)))
+      return rotated(whole_vectors(cast_.x, first, span.count, buffer), span, buffer);
     const float* x = view_row(cast_.x, first, span.count, buffer);
     if (cast_.smooth) {
       const float* smooth = cast_.smooth + span.first;
@@ -147,8 +147,13 @@ class CastPlan {
       for (int64_t i = whole; i < count; ++i) buffer[i] /= smooth[i];
       x = buffer;
     }
-    if (cast_.rotate > 1) rotate(std::exchange(x, buffer), span.count, cast_.rotate, buffer);
-    return {x};
+    return rotated({x}, span, buffer);
+  }
+
+  QK_INLINE Dense rotated(Dense x, const Span& span, float* buffer) const {
+    if (cast_.rotate == 1) return x;
+    rotate(x, span.count, cast_.rotate, buffer);
+    return {buffer};
   }
 
   // In a pass that only reads, the hardware's prefetcher alone stalls at every page.

@@ -70,7 +70,7 @@ class Caster {
 
   // Stores the scales of `count` blocks from `index` on, and gives their entries unless `scales` is null.
   void find_scales(Maxima maxima, int64_t index, int64_t count, SpanScales scales = {}) const {
-    if (maxima.below) return find_zero_points(maxima, index, count, scales);
+    if (cast.layout.scale.kind == ScaleKind::ratio) return find_ratios(maxima, index, count, scales);
     const Layout layout = cast.layout;
     const float global = global_;
     for (int64_t b = 0; b < count; b += kLanes) {
@@ -155,19 +155,23 @@ class Caster {
                                : memset(stored_.zero_point, *given.zero_point, blocks);
   }
 
-  // find_scales, for a layout that has zero points.
-  void find_zero_points(Maxima maxima, int64_t index, int64_t count, SpanScales scales) const {
-    const Layout layout = cast.layout;
+  // find_scales for ratios, and their zero points.
+  void find_ratios(Maxima maxima, int64_t index, int64_t count, SpanScales scales) const {
+    const Element element = cast.layout.element;
+    const ScaleType type = cast.layout.scale;
+    const Parts<true> stored = stores_scales_ ? stored_ : Parts<true>{};
     for (int64_t b = 0; b < count; b += kLanes) {
-      const I below = load<I>(maxima.below + b),
-              stored = range_scale<F>(load<I>(maxima.largest + b), below, layout);
-      const F value = decode_scale<F>(stored, layout.scale.code),
-              zero_point = zero_point_of(below, value, layout.element);
-      if (stores_scales_) {
-        store_entries(stored_.scale, layout.scale.bytes(), index + b, count - b, stored);
-        store_entries(stored_.zero_point, 1, index + b, count - b, bits_of(zero_point + kIntegerAnchor));
-      }
-      if (scales.multipliers) store(scales.multipliers + b, value), store(scales.zero_points + b, zero_point);
+      const I largest = load<I>(maxima.largest + b), below = maxima.below ? load<I>(maxima.below + b) : I{};
+      const RoundedScale scale = round_scale(
+          maxima.below ? range_ratio<F>(largest, below, element) : magnitude_ratio<F>(largest, element),
+          type);
+      if (stored.scale) store_entries(stored.scale, type.bytes(), index + b, count - b, scale.stored);
+      if (scales.multipliers) store(scales.multipliers + b, scale.value);
+      if (!maxima.below) continue;
+      const F zero_point = zero_point_of(below, scale.value, element);
+      if (stored.zero_point)
+        store_entries(stored.zero_point, 1, index + b, count - b, bits_of(zero_point + kIntegerAnchor));
+      if (scales.zero_points) store(scales.zero_points + b, zero_point);
     }
   }
 

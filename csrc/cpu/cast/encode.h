@@ -64,17 +64,15 @@ struct ZeroPointEncoder {
   }
 };
 
-// The encoder for the group at value `i`, and for the vector there. Only zero points change along a span.
-template <class Groups, class Encoder>
-QK_INLINE const Encoder& for_group(const Encoder& encoder, const Quotients&, int64_t) {
+// The encoder for a group, and for the vector at value `i`. Only zero points change along a span.
+template <class Encoder, class Entries>
+QK_INLINE const Encoder& for_group(const Encoder& encoder, const Quotients&, Entries) {
   return encoder;
 }
 
-template <class Groups>
-QK_INLINE ZeroPointEncoder for_group(ZeroPointEncoder encoder, const Quotients& quotients, int64_t i) {
-  QK_UNROLL
-  for (int j = 0; j < kGroupVectors; ++j)
-    encoder.zero_points[j] = Groups::entry(quotients.scales.zero_points, quotients.span.shift(), i, j);
+template <class Entries>
+QK_INLINE ZeroPointEncoder for_group(ZeroPointEncoder encoder, const Quotients& quotients, Entries entries) {
+  entries(quotients.scales.zero_points, encoder.zero_points);
   return encoder;
 }
 
@@ -219,9 +217,11 @@ __attribute__((noinline)) void round_span(const Encoder encoder, const Quotients
   constexpr float kLimit = finite_max(kDtype);
   using Groups = GroupLayout<kDtype, Encoder::kHasSignBit, kDtype == DType::bfloat16>;
   const int64_t done = quotients.for_each_fast_group<Groups>(
-      [&](int64_t i, Group& v, const Group& multipliers, bool is_uncorrected) __attribute__((always_inline)) {
+      [&](int64_t i, Group& v, auto entries, bool is_uncorrected) __attribute__((always_inline)) {
+        Group multipliers;
+        entries(quotients.scales.multipliers, multipliers);
         const Stored<kDtype> stored =
-            stored_values<kDtype>(for_group<Groups>(encoder, quotients, i), v, multipliers, is_uncorrected);
+            stored_values<kDtype>(for_group(encoder, quotients, entries), v, multipliers, is_uncorrected);
         QK_UNROLL
         for (int j = 0; j < kSize; ++j) {
           const int64_t byte = i * kSize + j * sizeof(U);
@@ -258,13 +258,13 @@ template <DType kDtype, class Encoder>
 __attribute__((noinline)) bool encode_span(const Encoder encoder, const Quotients quotients, uint8_t* codes) {
   using Groups = GroupLayout<kDtype, Encoder::kHasSignBit>;
   const int64_t done = quotients.for_each_fast_group<Groups>(
-      [&](int64_t i, const Group& v, const Group&, bool) __attribute__((always_inline)) {
+      [&](int64_t i, const Group& v, auto entries, bool) __attribute__((always_inline)) {
         prefetch<true>(codes, i + kWriteAhead / 4);
         if constexpr (Encoder::kHasSignBit) {
           const U signs = sign_bytes<kDtype>(offset(quotients.x.data, i * size_of(kDtype)));
           store(codes + i, encoder.encode(v, signs));
         } else {
-          store(codes + i, for_group<Groups>(encoder, quotients, i).encode(v));
+          store(codes + i, for_group(encoder, quotients, entries).encode(v));
         }
       });
   if (done == quotients.span.count) return false;

@@ -14,59 +14,73 @@ constexpr int butterfly_partner(int lane) {
 
 // The strides from kStride up to, but not including, kEnd, all within a vector. A product with 1 or -1 is
 // exact, so each lane is a + b or a - b, rounded once.
-template <int kEnd, int kStride = 1>
-QK_INLINE F butterflies_in_lanes(F v) {
-  if constexpr (kStride >= kEnd) {
-    return v;
-  } else {
+template <int kEnd, int kStride = 1, int kVectors>
+QK_INLINE void butterflies_in_lanes(F (&v)[kVectors]) {
+  if constexpr (kStride < kEnd) {
     const F signs = (lane_numbers() & kStride) != 0 ? splat<F>(-1.0f) : splat<F>(1.0f);
-    const F partners = shuffle<butterfly_partner<kStride>>(v, v, std::make_index_sequence<kLanes>{});
-    return butterflies_in_lanes<kEnd, 2 * kStride>(multiply_add(v, signs, partners));
+    QK_UNROLL
+    for (F& own : v) {
+      const F partners = shuffle<butterfly_partner<kStride>>(own, own, std::make_index_sequence<kLanes>{});
+      own = in_order(multiply_add(own, signs, partners));
+    }
+    butterflies_in_lanes<kEnd, 2 * kStride>(v);
   }
 }
 
-template <int kVectors>
+// Strides of 1, 2, 4 and so on vectors, below kEnd.
+template <int kEnd, int kVectors>
 QK_INLINE void butterflies_between(F (&v)[kVectors]) {
   QK_UNROLL
-  for (int stride = 1; stride < kVectors; stride *= 2) {
+  for (int stride = 1; stride < kEnd; stride *= 2) {
     QK_UNROLL
     for (int j = 0; j < kVectors; ++j) {
       if (j & stride) continue;
       const F a = v[j], b = v[j + stride];
-      v[j] = a + b, v[j + stride] = a - b;
+      v[j] = in_order(a + b), v[j + stride] = in_order(a - b);
     }
   }
 }
 
-// A run goes through the registers eight vectors at a time. A longer one then takes a second pass, over
+// Values go through the registers eight vectors at a time. A longer run then takes a second pass, over
 // vectors that are eight apart.
-template <int kSize = kLargestRotation>
-void rotate(const float* x, int64_t count, int32_t size, float* out) {
-  if constexpr (kSize > 1) {
-    if (size != kSize) return rotate<kSize / 2>(x, count, size, out);
-  }
-  constexpr int kNear = std::clamp(kSize / kLanes, 1, 8), kStep = kNear * kLanes;
+template <int kSize, DType kDtype>
+void rotate(const uint8_t* x, int64_t count, float* out) {
+  constexpr int kHeld = 8, kNear = std::clamp(kSize / kLanes, 1, kHeld), kStep = kHeld * kLanes;
   constexpr int kFar = std::max(kSize / kStep, 1);
   constexpr float kFactor = rotation_factor(kSize);
-  for (int64_t i = 0; i < count; i += kStep) {
-    F v[kNear];
-    QK_UNROLL
-    for (int j = 0; j < kNear; ++j)
-      v[j] = butterflies_in_lanes<std::min(kSize, kLanes)>(load<F>(x + i + j * kLanes));
-    butterflies_between(v);
-    QK_UNROLL
-    for (int j = 0; j < kNear; ++j) store(out + i + j * kLanes, kFar == 1 ? v[j] * kFactor : v[j]);
-  }
+  int64_t i = 0;
+  const auto first_pass = [&](auto vectors) __attribute__((always_inline)) {
+    for (; i + (vectors - 1) * kLanes < count; i += vectors * kLanes) {
+      F v[vectors()];
+      QK_UNROLL
+      for (int j = 0; j < vectors; ++j) v[j] = load_values(x + (i + j * kLanes) * size_of(kDtype), kDtype);
+      butterflies_in_lanes<std::min(kSize, kLanes)>(v);
+      butterflies_between<kNear>(v);
+      QK_UNROLL
+      for (int j = 0; j < vectors; ++j) store(out + i + j * kLanes, kFar == 1 ? v[j] * kFactor : v[j]);
+    }
+  };
+  first_pass(std::integral_constant<int, kHeld>{});
+  if constexpr (kNear < kHeld) first_pass(std::integral_constant<int, kNear>{});
   for (int64_t run = 0; kFar > 1 && run < count; run += kSize) {
     for (float* p = out + run; p < out + run + kStep; p += kLanes) {
       F v[kFar];
       QK_UNROLL
       for (int j = 0; j < kFar; ++j) v[j] = load<F>(p + j * kStep);
-      butterflies_between(v);
+      butterflies_between<kFar>(v);
       QK_UNROLL
       for (int j = 0; j < kFar; ++j) store(p + j * kStep, v[j] * kFactor);
     }
   }
+}
+
+// `x` has whole vectors, and may be `out` itself.
+template <int kSize = kLargestRotation>
+void rotate(Dense x, int64_t count, int32_t size, float* out) {
+  if constexpr (kSize > 1) {
+    if (size != kSize) return rotate<kSize / 2>(x, count, size, out);
+  }
+  with_dtype(x.dtype, [&](auto dtype) { rotate<kSize, dtype()>(offset(x.data, 0), count, out); });
 }
 
 class HadamardPlan {
@@ -89,7 +103,7 @@ class HadamardPlan {
               prefetch(x.data, (first + 4 * kTaskValues) * size + i);
             const bool direct = is_buffer(x.dtype, count);
             float* out = direct ? static_cast<float*>(problem_.out) + first : values_[worker];
-            rotate(view_row(x, first, count, out), count, problem_.size, out);
+            rotate(whole_vectors(x, first, count, out), count, problem_.size, out);
             if (!direct) write_row(out, count, problem_.out, x.dtype, first);
           }
         });

@@ -8,11 +8,15 @@ namespace {
 
 constexpr int64_t kPackedAtOnce = sizeof(U);
 
+// Packing is a burst of stores, so it fetches the lines for the next one.
+constexpr int64_t kPackAhead = 4096;
+
 // Packs kPackedAtOnce codes, and may overwrite kOctet bytes past them.
 template <int kBits>
 QK_INLINE void pack_vector(const uint8_t* codes, uint8_t* out) {
   using Octets = uint64_t __attribute__((vector_size(sizeof(U))));
   const Octets packed = Packing<kBits>::pack(load<Octets>(codes));
+  prefetch<true>(out, kPackAhead);
   QK_UNROLL
   for (int j = 0; j < kPackedAtOnce / kOctet; ++j) store(out + j * kBits, packed[j]);
 }
@@ -27,6 +31,7 @@ void pack_codes(uint8_t* codes, int64_t count, uint8_t* out) {
     for (; stop - codes >= 2 * kPackedAtOnce; codes += 2 * kPackedAtOnce, out += 2 * kBytes) {
       // The multiply brings each pair of codes together in its upper byte.
       const auto pairs = [&](int j) { return H(load<UH>(codes + j * kPackedAtOnce) * 0x0110) >> 8; };
+      prefetch<true>(out, kPackAhead);
       store(out, saturated_bytes(pairs(0), pairs(1)));
     }
   }

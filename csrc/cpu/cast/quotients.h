@@ -70,8 +70,9 @@ struct Quotients {
   QK_INLINE F vector(int64_t i) const { return load_values(offset(x.data, i * size_of(x.dtype)), x.dtype); }
 
   // The fast path, for a span where no quotient can be NaN and nothing overflows. If this is one, and suits
-  // the GroupLayout, it calls `body(i, quotients, multipliers, is_uncorrected)` for each whole group. Returns
-  // how many values that covered. A zero quotient may have either sign, unless the layout drops signs.
+  // the GroupLayout, it calls `body(i, quotients, entries, is_uncorrected)` for each whole group, where
+  // `entries(from, to)` gets its multipliers or zero points. Returns how many values that covered. A zero
+  // quotient may have either sign, unless the layout drops signs.
   template <class Groups, class Body>
   QK_INLINE int64_t for_each_fast_group(Body body) const {
     constexpr int64_t kValues = kGroupVectors * kLanes, kSize = size_of(Groups::kDtype);
@@ -97,11 +98,11 @@ struct Quotients {
         }
       };
       const auto finish = [&](int64_t i, Group& quotients) __attribute__((always_inline)) {
-        Group multipliers;
-        QK_UNROLL
-        for (int j = 0; j < kGroupVectors; ++j)
-          multipliers[j] = Groups::entry(scales.multipliers, shift, i, j);
-        body(i, quotients, multipliers, !needs_correction);
+        const auto entries = [&](const float* from, Group& to) __attribute__((always_inline)) {
+          QK_UNROLL
+          for (int j = 0; j < kGroupVectors; ++j) to[j] = Groups::entry(from, shift, i, j);
+        };
+        body(i, quotients, entries, !needs_correction);
       };
       // Division runs a group ahead. From load to store is a longer chain than a Zen's scheduler sees past.
       Group next;

@@ -134,6 +134,24 @@ QK_INLINE void store_entries(void* entries, int64_t size, int64_t index, int64_t
   }
 }
 
+// A ratio as it is stored, and the value of that.
+struct RoundedScale {
+  I stored;
+  F value;
+};
+
+// As encode_scale and decode_scale. Most processors have instructions for fp16.
+QK_INLINE RoundedScale round_scale(F scale, const ScaleType& type) {
+  if (!(type == kFp16Scale)) {
+    const I stored = encode_scale(scale, type.code);
+    return {stored, decode_scale<F>(stored, type.code)};
+  }
+  constexpr float kLeast = 0x1p-24f, kOverflows = 65520.0f;
+  uint8_t halves[2 * kLanes];
+  store_half(halves, scale < kOverflows ? max_of(scale, splat<F>(kLeast)) : nan_of<F>());
+  return {load_u16(halves), load_half(halves)};
+}
+
 QK_INLINE F load_zero_points(const uint8_t* from) { return to_float(load_i8(from)); }
 
 // The multipliers of scales [index, index + count), and arbitrary ones to the end of a vector.

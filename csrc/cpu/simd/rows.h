@@ -60,6 +60,13 @@ QK_INLINE const float* view_row(Dense x, int64_t first, int64_t count, float* bu
   return buffer;
 }
 
+// As view_row, for readers of any dtype.
+QK_INLINE Dense whole_vectors(Dense x, int64_t first, int64_t count, float* buffer) {
+  if (count % kLanes == 0) return {offset(x.data, first * size_of(x.dtype)), x.dtype};
+  read_row(x, first, count, buffer);
+  return {buffer};
+}
+
 void write_row(const float* buffer, int64_t count, void* out, DType dtype, int64_t first) {
   const int64_t size = size_of(dtype), whole = count / kLanes * kLanes;
   uint8_t* to = offset(out, first * size);

@@ -49,6 +49,15 @@ QK_INLINE T opaque(T value) {
   return value;
 }
 
+// Holds GCC to the order written. It would finish one chain of operations before it started the next, with
+// each step waiting for the last.
+QK_INLINE F in_order(F value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 // For unrolled loops. Given a plain sum, GCC keeps a pointer for each iteration, and spills them to vector
 // registers.
 template <class T>

@@ -145,7 +145,7 @@ __device__ __forceinline__ Scale make_scale(const Cast& cast, int64_t block, Ran
                                                           : static_cast<const int32_t*>(given.data)[entry],
                            layout.scale);
   } else if (layout.has_zero_point) {
-    stored = range_scale<float>(range.above, range.below, layout);
+    stored = encode_scale(range_ratio<float>(range.above, range.below, layout.element), layout.scale.code);
   } else {
     stored = dynamic_scale<float>(range.above, layout, global);
   }

@@ -7,13 +7,6 @@
 namespace qk::cpu {
 namespace {
 
-// Holds GCC to the order written. It would finish one row before it started the next, with each step waiting
-// for the last.
-QK_INLINE F in_order(F value) {
-  asm volatile("" : "+x"(value));
-  return value;
-}
-
 // A code is alone at the top of a lane after one shift, if it is the lowest of the lane's eight, or one mask,
 // if it is the highest. Each pair of parts brings two other bytes to those ends.
 struct Int4Words : ChunkOf<4, 8> {
