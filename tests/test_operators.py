@@ -124,7 +124,12 @@ def test_inductor(place):
     def everything(x):
         return [function(x.clone()) for function in functions]
 
-    assert_same_results(torch.compile(everything, fullgraph=True)(rows(5, place)), everything(rows(5, place)))
+    compiled = torch.compile(everything, fullgraph=True)
+    for m in (5, 9):
+        x = rows(m, place)
+        torch._dynamo.mark_dynamic(x, 0)
+        with torch.compiler.set_stance("fail_on_recompile" if m == 9 else "default"):
+            assert_same_results(compiled(x), everything(x))
 
 
 DIFFERENTIABLE = ["fake_quantize_static", "fake_quantize_zero_point", "hadamard_with_gradient"]
