@@ -107,7 +107,7 @@ jobs:
           name: ${{ matrix.wheel.leg }}
           path: dist
       - run: |
-          python -m pip install --no-cache-dir "$TORCH" numpy safetensors tqdm
+          python -m pip install --no-cache-dir "$TORCH" "filelock>=4" numpy safetensors tqdm
           scripts/test-wheel.sh dist/*.whl python
         env:
           TORCH: ${{ matrix.stack.torch }}

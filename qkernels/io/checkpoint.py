@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from qkernels.io import description, files
 from qkernels.io.description import Contents, LayerSpec, Weights
 from qkernels.io.files import Slot
+from qkernels.io.reading import Reader
 from qkernels.model import layers
 from qkernels.nn import Linear, is_linear, weight_matrix
 
@@ -32,12 +33,20 @@ def _sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
+def _weights_in_use(directory: Path) -> str | None:
+    with suppress(ValueError, OSError), description.opened(directory) as file:
+        return description.read(file)[0].file
+    return None
+
+
 def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     """Writes the whole model to ``directory``, as safetensors and a JSON description.
 
     A checkpoint already there is replaced in one step, or not at all. Other files there are left alone.
+    Saves to one folder take turns.
     """
     layers.check_model("save", model)
+    files.check_no_bare_qtensor("save", model)
     specs, tensors, aliases, optional = {}, {}, {}, []
     first_names: dict[int, str] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -57,19 +66,24 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     contents = Contents(specs, aliases, optional, model.training)
 
     directory = Path(directory)
-    previous = None
-    with suppress(ValueError, OSError):
-        previous = description.read(directory / description.FILE)[0].file
-    # The weights are named for their hash, so the old description stays true until the new one replaces it.
-    with files.staged(directory, last=description.FILE) as staging:
-        unnamed = staging / "weights"
-        files.write_tensors(tensors, unnamed, {_CONTENTS_KEY: contents.to_json()})
-        digest = _sha256(unnamed)
-        weights = Weights(f"qkernels-{digest[:16]}.safetensors", unnamed.stat().st_size, digest)
-        unnamed.rename(staging / weights.file)
-        description.write(staging / description.FILE, weights, contents)
-    if previous not in (None, weights.file):
-        (directory / str(previous)).unlink(missing_ok=True)
+    with files.locked(directory):
+        ours = {_weights_in_use(directory)}
+        try:
+            # The weights are named for their hash, so the old description stays true until it is replaced.
+            with files.staged(directory, last=description.FILE) as staging:
+                unnamed = staging / "weights"
+                files.write_tensors(tensors, unnamed, {_CONTENTS_KEY: contents.to_json()})
+                digest = _sha256(unnamed)
+                weights = Weights(f"qkernels-{digest[:16]}.safetensors", unnamed.stat().st_size, digest)
+                ours.add(weights.file)
+                unnamed.rename(staging / weights.file)
+                description.write(staging / description.FILE, weights, contents)
+        finally:
+            # The old weights or, after a failure, the new ones. If it cannot be told which, both stay.
+            in_use = _weights_in_use(directory)
+            if in_use or not (directory / description.FILE).exists():
+                for name in filter(None, ours - {in_use}):
+                    (directory / name).unlink(missing_ok=True)
 
 
 def _misfit(problem: str) -> ValueError:
@@ -165,54 +179,52 @@ def _check_dtype(name: str, slot: Slot, saved: torch.dtype) -> None:
         raise _misfit(f"{name!r} is {wanted}, but was saved as {saved}")
 
 
+def _open(directory: Path) -> tuple[BinaryIO, Weights, Contents]:
+    """A description and its weights file. Once that is open, a save that deletes it does no harm."""
+    while True:
+        with description.opened(directory) as file:
+            weights, contents = description.read(file)
+            path = directory / weights.file
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    return path.open("rb"), weights, contents
+            if os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):  # Else a save came between.
+                raise FileNotFoundError(f"load: the checkpoint's weights, {path}, are missing")
+
+
 @torch.inference_mode(False)  # Tensors made in inference mode could only ever be used without gradients.
 def _read_tensors(
-    path: Path, weights: Weights, contents: Contents, slots: dict[str, Slot], devices: dict[str, torch.device]
+    file: BinaryIO,
+    weights: Weights,
+    contents: Contents,
+    slots: dict[str, Slot],
+    devices: dict[str, torch.device],
 ) -> dict[str, Tensor]:
-    """A tensor for each slot. Nothing is allocated until the file is known to be whole and to fit."""
-    from safetensors import SafetensorError, safe_open
-
-    if not path.is_file():
-        raise FileNotFoundError(f"load: the checkpoint's weights, {path}, are missing")
-    size = path.stat().st_size
+    """A tensor for each slot. Nothing is allocated until the file is known to fit."""
+    size = os.fstat(file.fileno()).st_size
     if size != weights.bytes:
-        raise ValueError(f"load: {path} is cut short or damaged: it has {size} bytes, not {weights.bytes}")
-    try:
-        with safe_open(path, framework="pt") as file:
-            if not contents.matches((file.metadata() or {}).get(_CONTENTS_KEY, "")):
-                raise ValueError(f"load: {description.FILE} does not describe {path}; one of them is damaged")
-            names = file.keys()
-            sources = _sources(
-                slots, contents, {name: tuple(file.get_slice(name).get_shape()) for name in names}
-            )
-            if _sha256(path) != weights.sha256:
-                raise ValueError(f"load: {path} is damaged: its SHA-256 is not the one in {description.FILE}")
+        raise ValueError(
+            f"load: {file.name} is cut short or damaged: it has {size} bytes, not {weights.bytes}"
+        )
+    reader = Reader(file, size)
+    if not contents.matches(str(reader.metadata.get(_CONTENTS_KEY))):
+        raise ValueError(f"load: {description.FILE} does not describe {file.name}; one of them is damaged")
+    sources = _sources(slots, contents, {name: entry.shape for name, entry in reader.entries.items()})
+    for name, source in sources.items():
+        _check_dtype(name, slots[name], reader.entries[source].dtype)
+    stored = reader.tensors({source: devices[name] for name, source in sources.items()}, weights.sha256)
 
-            tensors: dict[str, Tensor] = {}
-            shared: dict[tuple[str, torch.device, bool], Tensor] = {}
-            for name, source in layers.progress(sources.items(), "Loading", unit="tensor"):
-                slot = slots[name]
-                is_parameter = slot.attribute in slot.module._parameters
-                key = (source, devices[name], is_parameter)
-                tensor = shared[key] if key in shared else _mapped_tensor(file, source, path)
-                _check_dtype(name, slot, tensor.dtype)
-                if key not in shared:
-                    # A copy, because a mapped file that is later cut would kill the process.
-                    tensor = tensor.to(devices[name], copy=True)
-                    shared[key] = (
-                        torch.nn.Parameter(tensor, slot.tensor.requires_grad) if is_parameter else tensor
-                    )
-                tensors[name] = shared[key]
-            return tensors
-    except SafetensorError as error:
-        raise ValueError(f"load: {path} is damaged: {error}") from None
-
-
-def _mapped_tensor(file: Any, name: str, path: Path) -> Tensor:
-    try:
-        return file.get_tensor(name)
-    except RuntimeError as error:  # Torch's, when the bytes cannot be viewed as the header says.
-        raise ValueError(f"load: {path} is damaged: {name!r}: {error}") from None
+    tensors: dict[str, Tensor] = {}
+    shared: dict[tuple[str, torch.device, bool], Tensor] = {}
+    for name, source in sources.items():
+        slot = slots[name]
+        is_parameter = slot.attribute in slot.module._parameters
+        key = (source, devices[name], is_parameter)
+        if key not in shared:
+            tensor = stored[source].to(devices[name])
+            shared[key] = torch.nn.Parameter(tensor, slot.tensor.requires_grad) if is_parameter else tensor
+        tensors[name] = shared[key]
+    return tensors
 
 
 def load(float_model: Model, directory: str | os.PathLike[str]) -> Model:
@@ -223,11 +235,11 @@ def load(float_model: Model, directory: str | os.PathLike[str]) -> Model:
     refused, the model is left as it was.
     """
     layers.check_model("load", float_model)
-    directory = Path(directory)
-    weights, contents = description.read(directory / description.FILE)
-    new = _new_layers(float_model, contents.layers)
-    slots, devices = _targets(float_model, new)
-    tensors = _read_tensors(directory / weights.file, weights, contents, slots, devices)
+    file, weights, contents = _open(Path(directory))
+    with file:
+        new = _new_layers(float_model, contents.layers)
+        slots, devices = _targets(float_model, new)
+        tensors = _read_tensors(file, weights, contents, slots, devices)
 
     for name, tensor in tensors.items():
         module, attribute, _ = slots[name]

@@ -183,6 +183,7 @@ def export_compressed_tensors(
             weight, so it loses nothing by this.
     """
     layers.check_model("export_compressed_tensors", model)
+    files.check_no_bare_qtensor("export_compressed_tensors", model)
     directory = Path(directory)
     modules = dict(model.named_modules(remove_duplicate=False))
     quantized = {name: module for name, module in modules.items() if isinstance(module, Linear)}
@@ -222,7 +223,7 @@ def export_compressed_tensors(
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": [n for n, m in modules.items() if isinstance(m, torch.nn.Linear) and n not in quantized],
     }
-    with files.staged(directory, last=CONFIG) as staging:
+    with files.locked(directory), files.staged(directory, last=CONFIG) as staging:
         files.write_tensors(tensors, staging / WEIGHTS, {"format": "pt"})
         (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         generation: Any = getattr(model, "generation_config", None)
