@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from qkernels.algorithms.recipe import Recipe, checked_recipe, needs_data
-from qkernels.algorithms.smoothing import Choice, Tuner
+from qkernels.algorithms.smoothing import Tuner
 from qkernels.algorithms.statistics import Observation, observe
 from qkernels.formats import Format
 from qkernels.model import layers
+from qkernels.model.language import model_bytes
 from qkernels.model.report import LayerReport, Report
 from qkernels.nn import Linear
 
-DEFAULT_SKIP = ("lm_head",)
+DEFAULT_SKIP = (layers.HEAD,)
 
 
 def _checked_skip(model: torch.nn.Module, skip: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -38,6 +39,16 @@ def _check_observation(observation: Observation, recipe: Recipe) -> None:
         raise ValueError("calibration never reached it; run data through it, or name it in skip")
 
 
+def _warn_if_mostly_float(model: torch.nn.Module, before: int) -> None:
+    others = [module for module in model.modules() if not isinstance(module, Linear)]
+    left = layers.nbytes(tensor for module in others for tensor in module.parameters(recurse=False))
+    if left > before / 2:
+        warnings.warn(
+            f"quantize_model: {left / before:.0%} of the model's bytes stay float; report.skipped says why",
+            stacklevel=3,
+        )
+
+
 def quantize_model(
     model: torch.nn.Module,
     weight: Format | str,
@@ -52,6 +63,7 @@ def quantize_model(
     """Replaces the model's linear layers with :class:`qkernels.nn.Linear`, in place.
 
     Every layer is checked and tried before the first is replaced, so a refusal leaves the model as it was.
+    From then on, Ctrl-C waits for the last layer.
 
     Args:
         weight: the weights' format.
@@ -63,6 +75,7 @@ def quantize_model(
             for the whole tensor.
         simulate: keep the float weights, trainable, and round on each call.
         skip: modules to leave alone, by glob patterns that match whole parts of their dotted names.
+            ``"lm_head"`` also stands for output embeddings of any other name.
 
     Returns:
         What was done to each layer, and what was skipped and why. It prints as a table.
@@ -80,10 +93,11 @@ def quantize_model(
             "plain function such as `lambda model: model(batch)`"
         )
     sites, skipped = layers.find_layers(model, _checked_skip(model, skip))
+    before = model_bytes(model)
     if not sites:
         reasons = "".join(f"; {name}: {reason}" for name, reason in list(skipped.items())[:3])
         warnings.warn(f"quantize_model: no layer was quantized{reasons}", stacklevel=2)
-        return Report((), skipped)
+        return Report((), skipped, before, before)
 
     observations = {} if calibrate is None else observe(model, [site.name for site in sites], calibrate)
     for name, observation in observations.items():
@@ -99,13 +113,15 @@ def quantize_model(
         with layers.naming(site.name):
             choices.append(tuner(site).choose())
 
-    def convert(site: layers.Site, choice: Choice, error: float) -> LayerReport:
+    rows: dict[int, LayerReport] = {}
+
+    def convert(index: int) -> Linear:
+        site, (choice, error) = sites[index], choices[index]
         source = tuner(site)
         layer = source.build(choice, bool(simulate))
-        layers.replace(model, site.names, layer)
         input_amax = None if source.observation is None else source.observation.amax
         factors = source.factors(choice)
-        return LayerReport(
+        rows[index] = LayerReport(
             name=site.name,
             weight=recipe.weight,
             input=recipe.input,
@@ -118,14 +134,14 @@ def quantize_model(
             input_amax=input_amax,
             smoothed_amax=input_amax if input_amax is None or factors is None else input_amax / factors,
         )
+        return layer
 
-    try:
-        plan = list(zip(sites, choices, strict=True))
-        return Report(
-            tuple(convert(site, *chosen) for site, chosen in layers.progress(plan, "Quantizing")), skipped
-        )
-    finally:
-        layers.disable_fused_paths(model)
+    remedy = "to finish, call quantize_model again with the same arguments"
+    if needs_data(recipe):  # A second call would calibrate on the outputs of the quantized layers.
+        remedy = "load the float model again, and call quantize_model on that"
+    layers.replace_all(model, [site.names for site in sites], convert, remedy)
+    _warn_if_mostly_float(model, before)
+    return Report(tuple(rows.values()), skipped, model_bytes(model), before)
 
 
 def freeze(model: torch.nn.Module) -> torch.nn.Module:
@@ -141,7 +157,11 @@ def freeze(model: torch.nn.Module) -> torch.nn.Module:
             raise ValueError(
                 f"freeze: layer {names[0]!r} is sharded; load its full state into an unsharded model"
             )
-    for names in layers.progress(sites, "Quantizing"):
-        simulated: Any = model.get_submodule(names[0])
-        layers.replace(model, names, simulated.frozen())
+
+    def frozen(index: int) -> Linear:
+        simulated: Any = model.get_submodule(sites[index][0])
+        layer: Linear = simulated.frozen()
+        return layer
+
+    layers.replace_all(model, sites, frozen, "to finish, call freeze again")
     return model

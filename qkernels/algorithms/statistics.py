@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from qkernels.algorithms.padding import Padding
 from qkernels.model import ranks
 from qkernels.nn import weight_matrix
 
@@ -103,23 +105,27 @@ class Observation:
         self._runner_up = ranks.largest(torch.where(amax == self.amax, self._runner_up, amax))
 
 
-def _record(observation: Observation, _: torch.nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
-    observation.add(args[0] if args else next(iter(kwargs.values())))
+def _record(
+    observation: Observation, padding: Padding, _: torch.nn.Module, args: tuple[Any, ...], kwargs: Any
+) -> None:
+    observation.add(padding.removed_from(args[0] if args else next(iter(kwargs.values()))))
 
 
 def observe(
     model: torch.nn.Module, names: Sequence[str], calibrate: Callable[[Any], object]
 ) -> dict[str, Observation]:
     """Calls ``calibrate(model)`` once, in evaluation mode and without gradients, and watches these layers."""
-    observations, hooks = {}, []
+    observations, padding = {}, Padding()
+    hooks: list[RemovableHandle] = []
     modes = {module: module.training for module in model.modules()}
     failed = True
     try:
+        hooks.extend(padding.watch(model))
         for name in names:
             layer = model.get_submodule(name)
             weight = weight_matrix(layer)
             observations[name] = Observation(weight.shape[1], weight.dtype)
-            record = partial(_record, observations[name])
+            record = partial(_record, observations[name], padding)
             hooks.append(layer.register_forward_pre_hook(record, with_kwargs=True))
         model.eval()
         with torch.no_grad():

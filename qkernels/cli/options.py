@@ -51,7 +51,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, dtype: str) -> None:
         nargs="*",
         default=DEFAULT_SKIP,
         metavar="PATTERN",
-        help="modules to leave in float (default: lm_head)",
+        help="modules to leave in float (default: lm_head, the output embedding by any name)",
     )
     parser.add_argument(
         "--window",

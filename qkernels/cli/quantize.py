@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qkernels.algorithms.driver import quantize_model
 from qkernels.algorithms.recipe import checked_recipe, needs_data
-from qkernels.cli import options
+from qkernels.cli import options, side_files
 from qkernels.io import export
 from qkernels.io.checkpoint import save
 from qkernels.model import language
@@ -62,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
         calibrate = language.calibration(batch)
         print(f"Calibrating on {len(batch)} × {batch.shape[1]} tokens.")
 
+    others = side_files.find(args.model, args.out)
     transformers = language.import_transformers()
     architecture = (config.architectures or ["AutoModel"])[0]
     model = options.load_model(getattr(transformers, architecture, transformers.AutoModel), args)
@@ -77,6 +78,7 @@ def run(args: argparse.Namespace) -> int:
         model.config.save_pretrained(args.out)
         if model.can_generate():
             model.generation_config.to_json_file(args.out / "generation_config.json")
+    side_files.copy(others, args.out)
     if tokenizer is not None:
         tokenizer.save_pretrained(args.out)
     if args.plot is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -34,8 +34,8 @@ def _sha256(path: Path) -> str:
 
 
 def _weights_in_use(directory: Path) -> str | None:
-    with suppress(ValueError, OSError), description.opened(directory) as file:
-        return description.read(file)[0].file
+    with suppress(ValueError, OSError):
+        return description.read(directory / description.FILE)[0].file
     return None
 
 
@@ -181,14 +181,17 @@ def _check_dtype(name: str, slot: Slot, saved: torch.dtype) -> None:
 
 def _open(directory: Path) -> tuple[BinaryIO, Weights, Contents]:
     """A description and its weights file. Once that is open, a save that deletes it does no harm."""
+    described = directory / description.FILE
     while True:
-        with description.opened(directory) as file:
-            weights, contents = description.read(file)
+        # Held open so that no later description can get its inode. If there is none, read says so.
+        with described.open("rb") if described.is_file() else nullcontext() as held:
+            weights, contents = description.read(described)
             path = directory / weights.file
             with suppress(FileNotFoundError):
                 if path.is_file():
                     return path.open("rb"), weights, contents
-            if os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):  # Else a save came between.
+            # Unless a save came between, and it is worth looking again:
+            if held and os.path.samestat(os.fstat(held.fileno()), described.stat()):
                 raise FileNotFoundError(f"load: the checkpoint's weights, {path}, are missing")
 
 
@@ -248,7 +251,7 @@ def load(float_model: Model, directory: str | os.PathLike[str]) -> Model:
     for module, names in layers.names_by_module(float_model).items():
         if module in new:
             layers.replace(float_model, names, new[module])
-    layers.disable_fused_paths(float_model)
+    layers.adapt(float_model)
     if not contents.training:  # A freshly built model is in training mode, and its dropout would be on.
         float_model.eval()
     return float_model

@@ -7,12 +7,11 @@ checkpoint gets the earliest version whose readers understand all of it.
 from __future__ import annotations
 
 import json
-import os
 import re
 import reprlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
@@ -179,18 +178,13 @@ def write(path: Path, weights: Weights, contents: Contents) -> None:
     path.write_bytes(data)
 
 
-def opened(directory: Path) -> BinaryIO:
-    if not (directory / FILE).is_file():
-        raise FileNotFoundError(f"{directory} is not a qkernels checkpoint: it has no {FILE}")
-    return (directory / FILE).open("rb")
-
-
-def read(file: BinaryIO) -> tuple[Weights, Contents]:
-    path, size = file.name, os.fstat(file.fileno()).st_size
-    if size > MAX_BYTES:
-        raise ValueError(f"{path} has {size} bytes; a description has at most {MAX_BYTES}")
+def read(path: Path) -> tuple[Weights, Contents]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} is not a qkernels checkpoint: it has no {path.name}")
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} has {path.stat().st_size} bytes; a description has at most {MAX_BYTES}")
     try:
-        record = json.loads(file.read(size))
+        record = json.loads(path.read_bytes())
         if _field(record, "format", str) != "qkernels":
             raise ValueError("'format' is not 'qkernels'")
         version = _field(record, "version", int)

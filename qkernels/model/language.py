@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qkernels import timing
-from qkernels.model.layers import progress
+from qkernels.model.layers import nbytes, progress
 
 WINDOW = 512
 MIN_TOKENS = 32
@@ -82,7 +82,7 @@ def perplexity(model: Any, batch: Tensor) -> float:
 
 def model_bytes(model: torch.nn.Module) -> int:
     """The bytes in parameters and buffers, with tied ones counted once."""
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return nbytes((*model.parameters(), *model.buffers()))
 
 
 class Speed(NamedTuple):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from qkernels.nn import Linear, conv1d_class, is_linear
+from qkernels.nn import Linear, conv1d_class, is_linear, weight_matrix
 from qkernels.qtensor import FLOAT_DTYPES
 
 T = TypeVar("T")
+
+HEAD = "lm_head"  # In skip, it also stands for output embeddings of any other name.
 
 _HOOK_TABLES = (
     "_forward_hooks",
@@ -67,6 +69,33 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # A DTensor, whose class takes a second to import.
 
 
+def nbytes(tensors: Iterable[torch.Tensor]) -> int:
+    """The bytes in these tensors, with one that is given twice counted once."""
+    return sum(t.numel() * t.element_size() for t in set(tensors) if not torch.nn.parameter.is_lazy(t))
+
+
+def _heads(model: torch.nn.Module) -> set[torch.nn.Module]:
+    """The output embeddings: those that transformers calls so, and layers that share an embedding's table."""
+    modules: list[Any] = list(model.modules())
+    tables = {m._parameters.get("weight") for m in modules if isinstance(m, torch.nn.Embedding)} - {None}
+    heads = {module for module in modules if module._parameters.get("weight") in tables}
+    for module in modules:
+        with suppress(AttributeError, NotImplementedError):  # It has no such method, or no head.
+            heads.update(module.get_output_embeddings().modules())
+    return heads
+
+
+def _adapters(model: torch.nn.Module) -> set[torch.nn.Module]:
+    """The modules that PEFT added, and trains."""
+    found: set[torch.nn.Module] = set()
+    for module in model.modules():
+        names = ("prompt_encoder",) if hasattr(module, "peft_config") else ()
+        for name in (*names, *getattr(module, "adapter_layer_names", ())):
+            with suppress(AttributeError):  # It holds parameters, or nothing.
+                found.update(module.get_submodule(name).modules())
+    return found
+
+
 def _obstacle(module: Any) -> str | None:
     """Why this linear layer cannot be replaced, if it cannot."""
     if isinstance(module, Linear) and not module.simulate:
@@ -87,7 +116,18 @@ def _obstacle(module: Any) -> str | None:
         return "its weight is on the meta device"
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}, not float32, float16 or bfloat16"
-    return "its weight is empty" if weight.numel() == 0 else None
+    if weight.dim() != 2 or weight.numel() == 0:
+        return "its weight is empty" if weight.numel() == 0 else "its weight is not a matrix"
+    bias = getattr(module, "bias", None)
+    if bias is not module._parameters.get("bias"):
+        return "its bias is computed, or not a parameter"
+    if bias is not None and (
+        type(bias) is not torch.nn.Parameter
+        or bias.dtype not in FLOAT_DTYPES
+        or (bias.shape, bias.device) != (weight_matrix(module).shape[:1], weight.device)
+    ):
+        return "its bias is not a plain float vector on its weight's device"
+    return None
 
 
 def find_layers(model: torch.nn.Module, skip: Sequence[str]) -> tuple[list[Site], dict[str, str]]:
@@ -98,6 +138,12 @@ def find_layers(model: torch.nn.Module, skip: Sequence[str]) -> tuple[list[Site]
         for parameter in module.parameters(recurse=False):
             owners[id(parameter)].append(names[0])
 
+    spared = dict.fromkeys(_adapters(model), "it belongs to an adapter")
+    if HEAD in skip:
+        spared |= dict.fromkeys(
+            _heads(model), f"it is the output embedding, which {HEAD!r} in skip stands for"
+        )
+
     sites, skipped = [], {}
     for module, names in modules.items():
         if not is_linear(module):
@@ -106,7 +152,9 @@ def find_layers(model: torch.nn.Module, skip: Sequence[str]) -> tuple[list[Site]
                 skipped[names[0]] = f"{type(module).__name__} is not a linear layer"
             continue
         pattern = next((pattern for pattern in skip for name in names if matches(name, pattern)), None)
-        reason = _obstacle(module) if pattern is None else f"matches {pattern!r} in skip"
+        reason = (
+            (spared.get(module) or _obstacle(module)) if pattern is None else f"matches {pattern!r} in skip"
+        )
         if reason is None:
             sites.append(Site(names, next((n for n in owners[id(module.weight)] if n != names[0]), None)))
         else:
@@ -122,6 +170,61 @@ def replace(model: torch.nn.Module, names: Sequence[str], layer: Linear) -> None
     for name in names:
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, layer)
+
+
+def replace_all(
+    model: torch.nn.Module, sites: Sequence[Sequence[str]], build: Callable[[int], Linear], remedy: str
+) -> None:
+    """Puts ``build(index)`` at each site, one at a time so that each float weight is freed before the next.
+
+    That cannot be undone. So an interrupt waits for the rest. A second one, or an error, gives ``remedy``.
+    """
+    done, built = 0, dict[int, Linear]()
+
+    def resume() -> None:
+        nonlocal done, built
+        for index in progress(range(done, len(sites)), "Quantizing"):
+            if index not in built:
+                built = {index: build(index)}
+            replace(model, sites[index], built[index])
+            done = index + 1
+        adapt(model)
+
+    try:
+        try:
+            return resume()
+        except KeyboardInterrupt:
+            if not built:
+                raise
+        resume()
+    except BaseException as error:
+        if not built:
+            raise
+        adapt(model)
+        kept = not isinstance(error, Exception) or isinstance(error, torch.OutOfMemoryError)
+        raise (type(error) if kept else RuntimeError)(
+            f"only {done} of {len(sites)} layers were quantized before {error!r}; {remedy}"
+        ) from error
+    raise KeyboardInterrupt(f"all {len(sites)} layers were quantized first, so the model is whole")
+
+
+def _in_fp32(layer: Linear, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A hook. Pickled models name it."""
+    if args and isinstance(args[0], torch.Tensor) and args[0].dtype in FLOAT_DTYPES:
+        return (args[0].float(), *args[1:]) if layer.weight.dtype == torch.float32 else args
+    return args
+
+
+def adapt(model: torch.nn.Module) -> None:
+    """Allows for the code around quantized layers that asks about their weights."""
+    disable_fused_paths(model)
+    # A 16-bit model keeps a layer in fp32 for its range. T5 casts the input to suit, but only for a Tensor.
+    real = [module for module in model.modules() if isinstance(module, Linear) and not module.simulate]
+    dtypes = {weight.dtype for weight in (*model.parameters(), *(layer.weight for layer in real))}
+    if dtypes & {torch.float16, torch.bfloat16}:
+        for layer in real:
+            if layer.weight.dtype == torch.float32 and _in_fp32 not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(_in_fp32)
 
 
 def disable_fused_paths(model: torch.nn.Module) -> None:

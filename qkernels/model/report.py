@@ -75,10 +75,17 @@ def _outlier_ratio(amax: Tensor) -> float:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The quantized ``layers`` in the model's order, and the reason for each module that was ``skipped``."""
+    """The quantized ``layers`` in the model's order, and the reason for each module that was ``skipped``.
+
+    Attributes:
+        model_bytes: the whole model's parameters and buffers now, with shared ones counted once.
+        model_float_bytes: the same before. Both are None in a report pickled by version 0.1.
+    """
 
     layers: tuple[LayerReport, ...]
     skipped: dict[str, str]
+    model_bytes: int | None = None
+    model_float_bytes: int | None = None
 
     @property
     def bytes(self) -> int:
@@ -94,8 +101,9 @@ class Report:
         counts = f"Layers quantized: {len(self.layers)}; skipped: {len(self.skipped)}."
         if not self.layers:
             return counts
-        sizes = f"{self.float_bytes / 1e6:.4g} MB became {self.bytes / 1e6:.4g} MB"
-        return f"{counts} {sizes} ({self.float_bytes / self.bytes:.2f} times smaller)."
+        before, after = self.model_float_bytes or self.float_bytes, self.model_bytes or self.bytes
+        sizes = f"{before / 1e6:.4g} MB became {after / 1e6:.4g} MB"
+        return f"{counts} {sizes} ({before / after:.2f} times smaller)."
 
     def __repr__(self) -> str:
         rows = [("layer", "weight", "input", "alpha", "clip", "error", "bytes")]

@@ -86,12 +86,12 @@ def test_a_failed_save_leaves_no_weights_behind(tmp_path, monkeypatch):
     assert set(tmp_path.iterdir()) == before
 
 
-@pytest.mark.parametrize(("owner", "step"), [(description, "read"), (checkpoint, "_sources")])
+@pytest.mark.parametrize(("owner", "step"), [(description.Contents, "parse"), (checkpoint, "_sources")])
 def test_a_load_during_a_save_gets_a_whole_model(owner, step, tmp_path, monkeypatch):
     old, new = quantized_mlp(weight="int8"), quantized_mlp(weight="nf4")
     qk.save(old, tmp_path)
     once_before(monkeypatch, owner, step, lambda: qk.save(new, tmp_path))
-    assert output(qk.load(mlp(), tmp_path)) == output(new if step == "read" else old)
+    assert output(qk.load(mlp(), tmp_path)) == output(new if step == "parse" else old)
 
 
 @pytest.mark.parametrize(

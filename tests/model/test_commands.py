@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qkernels as qk
-from qkernels.cli import main
+from qkernels.cli import main, side_files
 from qkernels.model import language
 
 from .tiny import run, tokens, transformer
@@ -74,6 +74,25 @@ def test_quantize_exports_a_model_without_a_tokenizer(tmp_path):
     out = tmp_path / "out"
     assert command("quantize", tmp_path / "vit", "--weight", "fp8", "--out", out, "--compressed-tensors") == 0
     assert json.loads((out / "config.json").read_text())["quantization_config"]["format"] == "float-quantized"
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["folder", "hub name"])
+def test_quantize_brings_every_side_file(named, tmp_path, monkeypatch):
+    source, out = tmp_path / "vit", tmp_path / "vit" / "out"
+    transformer("vit").save_pretrained(source)
+    wanted = ["preprocessor_config.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "vocab.txt"]
+    for name in (*wanted, "tf_model.h5", "onnx/config.json", ".git/HEAD", "out/notes.txt"):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text("{}")
+    (source / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}]')
+    if named:
+        monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **patterns: source)
+        side_files.copy(side_files.find("someone/vit", out), out)
+    else:
+        assert command("quantize", source, "--weight", "int8", "--out", out) == 0
+    written = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
+    others = {name for name in written if not name.startswith(("qkernels", "config.json"))}
+    assert others == {*wanted, "modules.json", "notes.txt"}
 
 
 def test_compare_measures_each_recipe(folder, text, tmp_path, capsys):

@@ -25,7 +25,7 @@ def outlier_model():
     return model
 
 
-@pytest.mark.parametrize(("kind", "count"), [("gpt2", 8), ("llama", 14), ("bert", 14), ("vit", 13)])
+@pytest.mark.parametrize(("kind", "count"), [("gpt2", 8), ("llama", 14), ("bert", 13), ("vit", 13)])
 def test_transformers_are_converted_and_stay_close(kind, count):
     model = transformer(kind)
     expected = run(model)
