@@ -43,8 +43,15 @@ def _tensors(*args: Any) -> Iterator[Tensor]:
             yield arg
 
 
-def _on_one_device(name: str, fake: Operator) -> Operator:
+def _checked(name: str, schema: Any, fake: Operator) -> Operator:
+    """Adds the checks that every fake kernel needs."""
+
     def checked_fake(*args: Any, **kwargs: Any) -> Any:
+        for parameter, arg in zip(schema.arguments, args, strict=False):
+            # Torch lets None through for a required tensor.
+            is_absent = arg is None and isinstance(parameter.type, torch.TensorType)
+            if is_absent or (isinstance(arg, list) and any(item is None for item in arg)):
+                raise ValueError(f"{name}: {parameter.name} is or holds None; it needs a tensor")
         # One meta tensor sends the whole call here, and it must not return uninitialised real memory.
         devices = {str(tensor.device) for tensor in _tensors(*args, *kwargs.values())}
         if len(devices) > 1:
@@ -82,13 +89,13 @@ def operator(name: str, fake: Operator | None, *, differentiable: bool = False) 
     if not hasattr(packet, overload or "default"):
         return functools.partial(_outdated, name)
 
+    op = getattr(packet, overload or "default")
     if fake is not None:
-        torch.library.register_fake(f"qkernels::{name}", _on_one_device(name, fake), lib=library)
+        torch.library.register_fake(f"qkernels::{name}", _checked(name, op._schema, fake), lib=library)
         if not differentiable:
             library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     setattr(native.module, base, packet)
-    op: Operator = getattr(packet, overload or "default")
-    if "Tensor[]" in str(op._schema):  # type: ignore[attr-defined]
+    if "Tensor[]" in str(op._schema):
         torch.library.register_vmap(f"qkernels::{name}", functools.partial(_loop, op), lib=library)
     return op
 

@@ -276,6 +276,11 @@ def test_operators_and_their_fake_kernels_check_for_themselves(op, arguments, me
         op(*tree_map_only(torch.Tensor, lambda tensor: tensor.to(place), arguments))
 
 
+def test_a_fake_kernel_refuses_none_for_a_tensor():
+    with pytest.raises(ValueError, match="ids is or holds None"):
+        ops.embedding(None, W.to("meta").parts, INT8, 64, None)
+
+
 def test_a_refused_call_writes_nothing():
     target = torch.zeros(4, 64)
     with pytest.raises(ValueError, match="scale"):
