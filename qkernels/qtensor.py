@@ -29,6 +29,7 @@ from qkernels.parts import (
     typed_parts,
     unpack,
 )
+from qkernels.read_only import ReadOnly, refuse_write
 from qkernels.tensor_like import TensorLike, call_method
 
 
@@ -49,10 +50,14 @@ def _part(name: str) -> Any:
     """The attribute for one part, which is None in a format without it."""
 
     def get(q: QTensor) -> Tensor | None:
+        if name == "data" and q._of_layer and not torch.compiler.is_compiling():
+            return q.parts[0].as_subclass(ReadOnly) if type(q.parts[0]) is Tensor else q.parts[0]
         names = q.format.parts
         return q.parts[names.index(name)] if name in names else None
 
     def set(q: QTensor, tensor: Tensor) -> None:
+        if q._of_layer:  # The layer would never see it.
+            refuse_write(f"setting .{name}")
         if name not in q.format.parts and tensor is not None:
             raise ValueError(f"QTensor: {q.format} has no {name}")
         q.parts = tuple(tensor if other == name else part for other, part in q.named_parts().items())
@@ -84,13 +89,14 @@ class QTensor(TensorLike):
 
     # `_tail` is the shape's last dimension, as shape[-1:], where packing hides it, and otherwise None. Taking
     # the rest from `data` lets a compiled function serve any batch size.
-    __slots__ = ("_input", "_tail", "dtype", "format", "parts")
+    __slots__ = ("_input", "_of_layer", "_tail", "dtype", "format", "parts")
 
     parts: Parts
     format: Format
     dtype: torch.dtype
     _tail: tuple[int, ...] | None
     _input: LayerInput | None
+    _of_layer: bool
 
     data: Tensor = _part("data")
     scale: Tensor = _part("scale")
@@ -129,7 +135,7 @@ class QTensor(TensorLike):
             raise ValueError(f"QTensor: the shape is {shape}, but a batched tensor is [E, N, K]")
         self.parts = shaped_parts(parts, format, shape, batched)
         self.format, self.dtype, self._tail = format, dtype, shape[-1:] if packed else None
-        self._input = None
+        self._input, self._of_layer = None, False
 
     @staticmethod
     def from_codes(
@@ -160,7 +166,7 @@ class QTensor(TensorLike):
 
     def codes(self) -> Tensor:
         """One code for each element: ``int8`` integers, or ``uint8`` bit patterns or table indices."""
-        return unpack(self.data, self.format, self.shape)
+        return unpack(self.parts[0], self.format, self.shape)
 
     def named_parts(self) -> dict[str, Tensor]:
         """The parts, by the names that the constructor takes."""
@@ -316,6 +322,7 @@ def wrap(
     dtype: torch.dtype,
     tail: tuple[int, ...] | None,
     input: LayerInput | None = None,
+    of_layer: bool = False,
 ) -> QTensor:
     """A QTensor of parts known to agree. The constructor's checks cost more than a small kernel does."""
     q = object.__new__(QTensor)
@@ -324,6 +331,7 @@ def wrap(
     q.dtype = dtype
     q._tail = tail
     q._input = input
+    q._of_layer = of_layer
     return q
 
 

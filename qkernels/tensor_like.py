@@ -148,12 +148,16 @@ def _with_values(value: Any) -> Any:
     return items if isinstance(value, list) else tuple(items)
 
 
-def _writes(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def written(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a torch function writes to."""
     if name in _WRITERS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
-        target = args[0] if args else [kwargs.get(key) for key in ("self", "input", "tensor")]
-        return _holds_one(target)
+        return [args[0]] if args else [kwargs.get(key) for key in ("self", "input", "tensor")]
+    return [kwargs.get("out")]
+
+
+def _writes(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     # With a max_norm, an embedding rescales its table.
-    return _holds_one(kwargs.get("out")) or (
+    return _holds_one(written(name, args, kwargs)) or (
         name.startswith("embedding") and kwargs.get("max_norm") is not None
     )
 
@@ -169,15 +173,19 @@ def _name_of(func: Any) -> str:
     return str(func.__name__).partition(".")[0]  # Less an overload's name.
 
 
-@_while_tracing
-def _warn(name: str) -> None:
+def warn_caller(message: str) -> None:
+    """Warns at the first frame outside qkernels and torch."""
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("qkernels.", "torch.")):
         level, frame = level + 1, frame.f_back
-    warnings.warn(
+    warnings.warn(message, stacklevel=level)
+
+
+@_while_tracing
+def _warn(name: str) -> None:
+    warn_caller(
         f"{name} has no quantized kernel, so it runs on a dequantized copy of the QTensor, and quantizes no "
-        "input. Call dequantize() yourself to avoid this warning",
-        stacklevel=level,
+        "input. Call dequantize() yourself to avoid this warning"
     )
 
 

@@ -122,7 +122,7 @@ class Tuner:
                 if layer is None:
                     overflowed.add(choice)
                     return math.inf
-                return self._error(layer(rows).sub_(exact), size, counts)
+                return self._error(layer.forward(rows).sub_(exact), size, counts)
 
             def best_of(choices: Sequence[Choice]) -> Choice:
                 for choice in choices:

@@ -13,13 +13,25 @@ from torch.compiler import is_compiling
 
 from qkernels.formats import Format, check_rotation, is_integer
 from qkernels.qtensor import QTensor, check_float
+from qkernels.tensor_like import warn_caller
 
 _FLOAT_MAX = torch.finfo(torch.float32).max
+
+
+def warn_of_no_gradient(op: str, what: str) -> None:
+    """Not an error, since inference that forgets ``no_grad`` looks the same, and is right."""
+    if torch.is_grad_enabled() and not is_compiling():
+        warn_caller(
+            f"{op}: {what} requires a gradient, but gets none through this call. To train, use torch's "
+            "own functions and then fake_quantize; otherwise detach it, or call this under torch.no_grad()"
+        )
 
 
 def _given_scale(op: str, scale: Tensor | float, format: Format, x: Tensor) -> Tensor:
     if isinstance(scale, Tensor):
         if format.scale != "e8m0":
+            if scale.requires_grad:
+                warn_of_no_gradient(op, "scale")
             return as_fp32(f"{op}: scale", scale)
         if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
             raise TypeError(

@@ -15,6 +15,7 @@ from qkernels.functional.arguments import (
     given,
     mark_written,
     needs_grad,
+    warn_of_no_gradient,
 )
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
@@ -48,6 +49,8 @@ def quantize(
         scale, zero_point = given("quantize", scale, zero_point, format, x)
     if smooth is not None:
         smooth = as_fp32("quantize: smooth", smooth)
+        if smooth.requires_grad:
+            warn_of_no_gradient("quantize", "smooth")
     if rotate is not None:
         rotate = as_size("quantize: rotate", rotate)
     if batched is not False and batched not in (True, False):

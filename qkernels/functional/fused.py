@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qkernels import ops
 from qkernels.formats import Format, as_format
-from qkernels.functional.arguments import check_writable, given, mark_written
+from qkernels.functional.arguments import check_writable, given, mark_written, warn_of_no_gradient
 from qkernels.qtensor import QTensor, check_float, wrap
 
 
@@ -41,6 +41,12 @@ def _norm_quantize(
         scale, zero_point = given(name, scale, zero_point, format, x)
     if residual is not None:
         check_writable(f"{name}: residual", residual, x)
+    if (
+        x.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias and bias[0] is not None and bias[0].requires_grad)
+    ):
+        warn_of_no_gradient(name, "an argument")
     parts = ops.call(op, x, format.key, scale, zero_point, residual, eps, weight, *bias)
     if residual is not None:
         mark_written(residual)
@@ -104,5 +110,7 @@ def glu_quantize(
         raise TypeError(f"glu_quantize: activation is {activation!r}; it must be 'relu', 'gelu' or 'silu'")
     if scale is not None or zero_point is not None:
         scale, zero_point = given("glu_quantize", scale, zero_point, format, gate)
+    if gate.requires_grad or up.requires_grad:
+        warn_of_no_gradient("glu_quantize", "an argument")
     parts = ops.call(ops.glu_quantize, gate, format.key, scale, zero_point, up, activation)
     return _quantized(gate, parts, format)

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from qkernels import ops
 from qkernels.formats import Format, as_format, check_rotation
-from qkernels.functional.arguments import as_fp32, as_size, check_weight, given, needs_grad
+from qkernels.functional.arguments import (
+    as_fp32,
+    as_size,
+    check_weight,
+    given,
+    needs_grad,
+    warn_of_no_gradient,
+)
 from qkernels.functional.casts import transformed
 from qkernels.qtensor import QTensor, check_float, check_float_dtype
 
@@ -95,6 +102,8 @@ def quantized_linear(
     if input_format is not None:
         input_format = as_format(input_format)
         key = input_format.key
+        if smooth is not None and smooth.requires_grad:
+            warn_of_no_gradient("linear", "smooth")
         if scale is not None or zero_point is not None:
             scale, zero_point = given("linear", scale, zero_point, input_format, x)
     elif scale is not None or zero_point is not None:

@@ -17,7 +17,7 @@ from qkernels.io.description import Contents, LayerSpec, Weights
 from qkernels.io.files import Slot
 from qkernels.io.reading import Reader
 from qkernels.model import layers
-from qkernels.nn import Linear, is_linear, weight_matrix
+from qkernels.nn import Linear, is_linear, stored, weight_matrix
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -110,7 +110,7 @@ def _new_layers(model: torch.nn.Module, specs: dict[str, LayerSpec]) -> dict[tor
         with layers.naming(name):
             layer = spec.meta_layer()
         layer.stand_in_for(module)
-        for attribute, parameter in layer.named_parameters():
+        for attribute, parameter in layer.named_parameters(recurse=False):
             parameter.requires_grad_(getattr(getattr(module, attribute), "requires_grad", True))
         new[module] = layer
     for name, module in modules.items():
@@ -169,10 +169,10 @@ def _sources(
 def _check_dtype(name: str, slot: Slot, saved: torch.dtype) -> None:
     """Plain floats take the precision that they were saved in. Codes, scales and the rest must match."""
     wanted = slot.tensor.dtype
-    if isinstance(slot.module, Linear):
-        fits = (
-            saved in description.DTYPES.values() if slot.attribute in ("weight", "bias") else saved == wanted
-        )
+    if isinstance(slot.module, Linear) and slot.attribute in ("weight", "bias"):
+        fits = saved in description.DTYPES.values()
+    elif isinstance(slot.module, Linear) and slot.attribute in stored.BUFFERS:
+        fits = saved == wanted
     else:
         fits = saved == wanted or (saved in _CASTABLE and wanted in _CASTABLE)
     if not fits:
@@ -215,7 +215,7 @@ def _read_tensors(
     sources = _sources(slots, contents, {name: entry.shape for name, entry in reader.entries.items()})
     for name, source in sources.items():
         _check_dtype(name, slots[name], reader.entries[source].dtype)
-    stored = reader.tensors({source: devices[name] for name, source in sources.items()}, weights.sha256)
+    values = reader.tensors({source: devices[name] for name, source in sources.items()}, weights.sha256)
 
     tensors: dict[str, Tensor] = {}
     shared: dict[tuple[str, torch.device, bool], Tensor] = {}
@@ -224,7 +224,7 @@ def _read_tensors(
         is_parameter = slot.attribute in slot.module._parameters
         key = (source, devices[name], is_parameter)
         if key not in shared:
-            tensor = stored[source].to(devices[name])
+            tensor = values[source].to(devices[name])
             shared[key] = torch.nn.Parameter(tensor, slot.tensor.requires_grad) if is_parameter else tensor
         tensors[name] = shared[key]
     return tensors

@@ -18,7 +18,7 @@ from qkernels.functional import quantize
 from qkernels.io import files
 from qkernels.model import layers
 from qkernels.model.report import format_name
-from qkernels.nn import Linear
+from qkernels.nn import Linear, stored
 from qkernels.qtensor import QTensor
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -117,11 +117,9 @@ def _layer_scheme(layer: Linear) -> dict[str, Any]:
 def _layer_tensors(layer: Linear, weight: QTensor) -> dict[str, Tensor]:
     whole = weight.format.block == _TENSOR
     tensors = {
-        "weight" if weight.format.bits == 8 else "weight_packed": weight.data,
+        "weight" if weight.format.bits == 8 else "weight_packed": weight.parts[0],
         "weight_scale": weight.scale.reshape(1) if whole else weight.scale,
     }
-    if layer.bias is not None:
-        tensors["bias"] = layer.bias
     if weight.global_scale is not None:  # This layout's tensor scales divide.
         tensors["weight_global_scale"] = weight.global_scale.reciprocal().reshape(1)
         if layer.input_scale is not None:
@@ -201,10 +199,9 @@ def export_compressed_tensors(
     config = json.loads(source.to_json_string()) if hasattr(source, "to_json_string") else {}
     tensors = {}
     for prefix, module in modules.items():
-        if prefix not in quantized:
-            tensors.update(
-                {n: slot.tensor for n, slot in files.slots(prefix, module).items() if slot.persistent}
-            )
+        own = ("weight", *stored.BUFFERS) if prefix in quantized else ()
+        slots = files.slots(prefix, module).items()
+        tensors.update({n: slot.tensor for n, slot in slots if slot.persistent and slot.attribute not in own})
     for prefix, weight in _weights(quantized, share_scales).items():
         tensors.update({f"{prefix}.{n}": t for n, t in _layer_tensors(quantized[prefix], weight).items()})
     if config:

@@ -12,23 +12,13 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from qkernels.nn import Linear, conv1d_class, is_linear, weight_matrix
+from qkernels.model.pretrained import guard_save_pretrained
+from qkernels.nn import Linear, inheritance, is_linear, weight_matrix
 from qkernels.qtensor import FLOAT_DTYPES
 
 T = TypeVar("T")
 
 HEAD = "lm_head"  # In skip, it also stands for output embeddings of any other name.
-
-_HOOK_TABLES = (
-    "_forward_hooks",
-    "_forward_hooks_always_called",
-    "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_backward_hooks",
-    "_backward_pre_hooks",
-    "_is_full_backward_hook",
-)
 
 
 @dataclass(frozen=True)
@@ -102,8 +92,7 @@ def _obstacle(module: Any) -> str | None:
         return "already quantized"
     if isinstance(module, NonDynamicallyQuantizableLinear):
         return "its parent uses the weight without calling the layer"
-    known = (torch.nn.Linear, Linear, conv1d_class())
-    if "forward" in vars(module) or not any(cls and type(module).forward is cls.forward for cls in known):
+    if inheritance.has_own_forward(module, Linear):
         return f"this {type(module).__name__} has a forward of its own"
     weight = module._parameters.get("weight")
     if weight is None:
@@ -127,6 +116,11 @@ def _obstacle(module: Any) -> str | None:
         or (bias.shape, bias.device) != (weight_matrix(module).shape[:1], weight.device)
     ):
         return "its bias is not a plain float vector on its weight's device"
+    if not isinstance(module, Linear):
+        taken = Linear(1, 1, device="meta", dtype=weight.dtype)
+        for name, value in inheritance.extras(module).items():
+            if hasattr(taken, name) or inheritance.is_property(value):
+                return f"its {name!r} could not move to a quantized layer"
     return None
 
 
@@ -165,7 +159,8 @@ def find_layers(model: torch.nn.Module, skip: Sequence[str]) -> tuple[list[Site]
 def replace(model: torch.nn.Module, names: Sequence[str], layer: Linear) -> None:
     """Puts ``layer`` at each of ``names``, with the hooks of the layer that was there."""
     old = model.get_submodule(names[0])
-    for table in _HOOK_TABLES:  # The tables themselves, so that the hooks' handles still remove them.
+    # The tables themselves, so that the hooks' handles still remove them.
+    for table in (*inheritance.HOOKS, *inheritance.HOOK_OPTIONS):
         setattr(layer, table, getattr(old, table))
     for name in names:
         parent, _, child = name.rpartition(".")
@@ -218,6 +213,7 @@ def _in_fp32(layer: Linear, args: tuple[Any, ...]) -> tuple[Any, ...]:
 def adapt(model: torch.nn.Module) -> None:
     """Allows for the code around quantized layers that asks about their weights."""
     disable_fused_paths(model)
+    guard_save_pretrained(model)
     # A 16-bit model keeps a layer in fp32 for its range. T5 casts the input to suit, but only for a Tensor.
     real = [module for module in model.modules() if isinstance(module, Linear) and not module.simulate]
     dtypes = {weight.dtype for weight in (*model.parameters(), *(layer.weight for layer in real))}

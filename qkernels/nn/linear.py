@@ -18,10 +18,12 @@ from qkernels.functional import fake_quantize, quantize, quantized_linear
 from qkernels.functional.arguments import as_size, autocast_dtype, needs_grad
 from qkernels.functional.casts import transformed
 from qkernels.layer_input import LayerInput
-from qkernels.nn import stored
+from qkernels.nn import inheritance, stored
 from qkernels.nn.float_layers import is_conv1d, is_linear, weight_matrix
 from qkernels.nn.static import check_static, fixed_input
+from qkernels.parts import as_bytes, as_dtype
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
+from qkernels.read_only import refuse_write
 
 _LINEAR: Any = getattr(ops.linear_no_grad, "_handle", None)  # As in ops.call.
 _READERS = {
@@ -109,6 +111,16 @@ class Linear(torch.nn.Linear):
             self.input_zero_point = zeros((), torch.int8) if self.input_format.zero_point else None
         stored.put_absent_buffers_last(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and not self.simulate:  # As tie_weights does.
+            refuse_write("setting .weight")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain pickle cannot load a float8 tensor."""
+        own = {name: as_bytes(buffer) for name, buffer in stored.own_buffers(self).items()}
+        return {**super().__getstate__(), "_buffers": {**self._buffers, **own}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Fills in what a layer pickled by version 0.1 lacks."""
         super().__setstate__(
@@ -116,6 +128,10 @@ class Linear(torch.nn.Linear):
         )
         for name in ("input_zero_point", *(() if self.simulate else stored.buffer_names())):
             self._buffers.setdefault(name, None)
+        format = self.weight_format
+        for name, dtype in (("weight_data", format.data_dtype), ("weight_scale", format.scale_dtype)):
+            if (buffer := self._buffers.get(name)) is not None and buffer.dtype == torch.uint8:
+                self._buffers[name] = as_dtype(buffer, dtype)
 
     @classmethod
     @torch.inference_mode(False)  # Buffers made in inference mode could only ever be used without gradients.
@@ -133,7 +149,8 @@ class Linear(torch.nn.Linear):
     ) -> Linear:
         """The quantized form of a ``torch.nn.Linear``, a transformers ``Conv1D`` or a simulated layer.
 
-        ``module`` is left as it is. The new layer shares its bias and, if simulated, its weight.
+        ``module`` is left as it is. The new layer shares its bias, its hooks, whatever else it holds and,
+        if simulated, its weight. A ``forward`` of its own must give the plain product.
 
         Args:
             smooth: a positive factor for each input channel, moved from the input to the weight.
@@ -144,8 +161,15 @@ class Linear(torch.nn.Linear):
             raise TypeError(f"from_float: module is a {type(module).__name__}; it must be a linear layer")
         matrix = weight_matrix(module)
         check_float("from_float: the weight", matrix)
+        own_forward = not isinstance(module, Linear) and inheritance.has_own_forward(module)
+        if own_forward and not inheritance.computes_its_product(module):
+            raise ValueError(
+                f"from_float: this {type(module).__name__} has a forward of its own, which does not give "
+                "x @ weight.T + bias; keep that work in a module around a plain linear layer"
+            )
         layer = cls._unfilled(matrix, weight, input, rotate, simulate)
         layer.stand_in_for(module)
+        inheritance.take_hooks(layer, module)
         layer.register_parameter("bias", module.bias)  # type: ignore[arg-type]
         layer._fill_input("from_float", smooth, input_scale, input_zero_point, matrix.device)
         if not simulate:
@@ -239,9 +263,11 @@ class Linear(torch.nn.Linear):
         stored.put_absent_buffers_last(self)
 
     def stand_in_for(self, module: torch.nn.Module) -> None:
-        """Takes the mode and the kind of the layer that this one replaces."""
+        """Takes the mode, the kind and the extras of the layer that this one replaces."""
         self.training = module.training
         self.replaces_conv1d = module.replaces_conv1d if isinstance(module, Linear) else is_conv1d(module)
+        inheritance.take_extras(self, module)
+        stored.put_absent_buffers_last(self)
 
     def frozen(self) -> Linear:
         """The real layer that this one simulates, or this one if it is real."""
@@ -278,7 +304,7 @@ class Linear(torch.nn.Linear):
         # Wrapping the buffers anew costs no more than checking that a cached QTensor still holds them, and
         # stays right whoever replaces them: .to(), load_state_dict(assign=True), export or functional_call.
         parts: Any = tuple(map(self._buffers.get, self._weight_buffers))
-        return wrap(parts, self.weight_format, self._dtype, self._tail, input)
+        return wrap(parts, self.weight_format, self._dtype, self._tail, input, True)
 
     @property
     def nbytes(self) -> int:
@@ -312,8 +338,10 @@ class Linear(torch.nn.Linear):
                         buffers["input_scale"], buffers["input_zero_point"], smooth, rotate,
                     )  # fmt: skip
                     return result
-                except Exception:
+                except (TypeError, ValueError, NotImplementedError):
                     pass  # The checked path converts what the operator refused, or raises a clearer error.
+                except MemoryError as error:  # As in ops.call.
+                    raise torch.OutOfMemoryError(str(error)) from None
         return self._checked(input)
 
     def _checked(self, input: Tensor) -> Tensor:
@@ -356,7 +384,7 @@ class Linear(torch.nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
         """Lets ``.half()`` and its kin move the codes and scales, but not cast them."""
-        protected = {id(buffer) for buffer in self._buffers.values()}
+        protected = {id(buffer) for buffer in stored.own_buffers(self).values()}
 
         def apply(tensor: Tensor) -> Tensor:
             result = fn(tensor)
@@ -386,6 +414,11 @@ class Linear(torch.nn.Linear):
         if problem is not None:
             args[-1].append(problem)
             return
+        if (
+            not self.simulate
+            and getattr(state_dict.get(f"{prefix}weight"), "shape", None) == stored.PLACEHOLDER_SHAPE
+        ):
+            del state_dict[f"{prefix}weight"]  # From load_state_dict's own copy.
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
     def extra_repr(self) -> str:

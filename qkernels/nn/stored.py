@@ -16,6 +16,16 @@ def buffer_names(parts: tuple[str, ...] = PART_NAMES) -> tuple[str, ...]:
     return tuple(f"weight_{part}" for part in parts)
 
 
+BUFFERS = (*buffer_names(), "smooth", "input_scale", "input_zero_point")
+# Of the `weight` that save_pretrained writes beside the codes. No float layer can load it.
+PLACEHOLDER_SHAPE = (1,)
+
+
+def own_buffers(layer: torch.nn.Module) -> dict[str, Tensor]:
+    """The buffers that the kernels read, without any that the layer took over from a float one."""
+    return {name: buffer for name, buffer in layer._buffers.items() if name in BUFFERS and buffer is not None}
+
+
 def register_weight(layer: torch.nn.Module, format: Format, shape: tuple[int, ...], device: Any) -> None:
     """Adds the buffers of a weight of zeros. That of a part which the format lacks is None."""
     layouts = part_layouts(format, shape)
@@ -50,7 +60,7 @@ def weight_notes(format: Format, rotate: int | None) -> dict[str, Any]:
 
 
 def dtype_mismatch(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> str | None:
-    for name, buffer in layer.named_buffers():
+    for name, buffer in own_buffers(layer).items():
         given = state_dict.get(prefix + name)
         if isinstance(given, Tensor) and given.dtype != buffer.dtype:
             return f"{prefix}{name} is {given.dtype}, but this layer stores it as {buffer.dtype}"

@@ -1,0 +1,113 @@
+"""What a float layer has besides its weight and bias, and how the layer that replaces it keeps that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from qkernels.nn.float_layers import conv1d_class, weight_matrix
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_OPTIONS = (
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+    "_is_full_backward_hook",
+)
+_COMMON = {*dir(torch.nn.Linear), *vars(Module()), "weight", "bias", "in_features", "out_features"}
+
+
+def has_own_forward(module: Module, *known: type[Module]) -> bool:
+    """Whether calling the layer runs other code than a plain layer's, or that of the ``known`` classes."""
+    cls, plain = type(module), (torch.nn.Linear, conv1d_class(), *known)
+    if "forward" in vars(module) or _wraps_calls(module):
+        return True
+    return not any(other and cls.forward is other.forward for other in plain)
+
+
+@torch.no_grad()
+def computes_its_product(module: Any) -> bool:
+    """Whether a layer with a forward of its own gives ``x @ weight.T + bias``, on small and large rows."""
+    weight = weight_matrix(module)
+    if weight.is_meta:
+        return True
+    rows = torch.randn(1, 3, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
+    rows = (rows * rows.new_tensor([[0.1], [1], [30]])).to(weight)
+    with torch.autocast(weight.device.type, enabled=False):
+        expected = torch.nn.functional.linear(rows, weight, None).float()
+        expected += 0 if module.bias is None else module.bias.float()
+        try:
+            actual = module(rows) if _wraps_calls(module) else module.forward(rows)
+        except TypeError:  # It needs more than an input.
+            return False
+    if not isinstance(actual, torch.Tensor) or actual.shape != expected.shape:
+        return False
+    tolerance = max(1e-3, 2 * torch.finfo(weight.dtype).eps)  # TF32 is as coarse as fp16.
+    return not bool(((actual - expected).norm(dim=-1) > tolerance * expected.norm(dim=-1)).any())
+
+
+def _wraps_calls(module: Module) -> bool:
+    return type(module).__call__ is not Module.__call__
+
+
+def _class_members(module: Module) -> dict[str, Any]:
+    bases = [cls for cls in reversed(type(module).__mro__) if cls not in torch.nn.Linear.__mro__]
+    return {name: value for cls in bases for name, value in vars(cls).items() if not name.startswith("__")}
+
+
+def extras(module: Module) -> dict[str, Any]:
+    """The float layer's own tensors, modules, attributes and methods. Methods are not yet bound."""
+    found = {**_class_members(module), **vars(module)}
+    found |= {**module._parameters, **module._buffers, **module._modules}
+    # Pruning and norms of the weight keep their inputs as weight_orig, weight_g and the like.
+    computed = tuple(f"{name}_" for name in ("weight", "bias") if name not in module._parameters)
+    return {
+        name: value
+        for name, value in found.items()
+        if name not in _COMMON
+        and not name.startswith((*computed, "parametrizations", "_old_forward", "_hf_hook"))
+    }
+
+
+def is_property(value: Any) -> bool:
+    return hasattr(type(value), "__get__") and not isinstance(
+        value, (FunctionType, staticmethod, classmethod)
+    )
+
+
+def take_extras(layer: Module, module: Module) -> None:
+    """Gives ``layer`` those of ``module``'s extras whose names are free. Tensors and modules are shared."""
+    for name, value in extras(module).items():
+        if hasattr(layer, name):
+            continue
+        if name in module._buffers:
+            layer.register_buffer(name, value, name not in module._non_persistent_buffers_set)
+        elif name in module._parameters:
+            layer.register_parameter(name, value)
+        elif isinstance(value, FunctionType) and name not in vars(module):
+            setattr(layer, name, partial(value, layer))
+        elif isinstance(value, partial) and value.args and value.args[0] is module:  # Taken over before.
+            setattr(layer, name, partial(value.func, layer, *value.args[1:], **value.keywords))
+        elif not is_property(value):
+            setattr(layer, name, getattr(module, name))
+
+
+def _while_registered(table: dict[int, Callable[..., Any]], key: int, *args: Any) -> Any:
+    return table[key](*args) if key in table else None
+
+
+def take_hooks(layer: Module, module: Module) -> None:
+    """Runs ``module``'s present hooks on ``layer`` too, until their handles remove them."""
+    for name in HOOKS:
+        table = getattr(module, name)
+        for key, hook in table.items():
+            if not type(hook).__module__.startswith("torch.nn.utils"):  # Those compute the float weight.
+                getattr(layer, name)[key] = partial(_while_registered, table, key)
+    for name in HOOK_OPTIONS:
+        value = getattr(module, name)
+        setattr(layer, name, value.copy() if isinstance(value, dict) else value)

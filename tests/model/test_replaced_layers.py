@@ -1,0 +1,163 @@
+"""A quantized layer in a float one's place keeps what that one had, and refuses what it cannot do."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils import prune
+
+import qkernels as qk
+from qkernels.nn import linear
+from qkernels.testing.checks import assert_same_bits
+
+from .tiny import mlp, quantized_mlp, randn, relative_error, run, transformer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*stay float")
+
+
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("format", ["int8", "fp8", "nf4"])
+def test_merging_an_adapter_into_codes_is_refused(format, safe):
+    peft = pytest.importorskip("peft")
+    model = transformer("llama")
+    qk.quantize_model(model, format)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    expected = run(model)
+    with pytest.raises((TypeError, RuntimeError)):
+        model.merge_and_unload(safe_merge=safe)
+    assert torch.equal(run(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_save_pretrained_never_comes_back_as_random_layers(kind, tmp_path):
+    model, other = (transformer(kind, seed, tie_word_embeddings=False) for seed in (0, 1))
+    qk.quantize_model(model, "int8")
+    qk.quantize_model(other, "int8")
+    with pytest.warns(UserWarning, match="use qkernels.save"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+    other.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(run(other), run(model))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight.data.copy_(randn(33, 40)),
+        lambda layer: layer.weight.data[0].zero_(),
+        lambda layer: layer.weight.data.__setitem__(0, 0),
+        lambda layer: torch.neg(layer.weight_data, out=layer.weight.data),
+        lambda layer: setattr(layer.weight, "data", randn(33, 40)),
+        lambda layer: setattr(layer, "weight", nn.Parameter(randn(33, 40))),
+    ],
+)
+def test_a_write_to_a_weight_is_refused(write):
+    layer = quantized_mlp(weight="int8")[0]
+    expected = layer(randn(5, 40))
+    with pytest.raises(TypeError, match="read-only"):
+        write(layer)
+    assert torch.equal(layer(randn(5, 40)), expected)
+
+
+def test_the_codes_can_still_be_read_and_stored():
+    layer, file = quantized_mlp(weight="int8")[0], io.BytesIO()
+    torch.save(layer.weight.data, file)
+    file.seek(0)
+    for codes in (torch.load(file), copy.deepcopy(layer.weight.data), layer.weight.data.clone()):
+        assert type(codes) is torch.Tensor and torch.equal(codes, layer.weight_data)
+    rebuilt = qk.QTensor(layer.weight.data, layer.weight.scale, "int8")
+    assert torch.equal(qk.linear(randn(5, 40), rebuilt, layer.bias), layer(randn(5, 40)))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda y: 2 * y, torch.relu, lambda y: y.clamp(-9, 9), lambda y: (y, None)]
+)
+def test_a_forward_that_does_more_is_refused(change):
+    class Changed(nn.Linear):
+        def forward(self, x):
+            return change(super().forward(x))
+
+    with pytest.raises(ValueError, match="Changed has a forward of its own"):
+        qk.nn.Linear.from_float(Changed(40, 33), "int8")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_forward_that_only_spells_out_the_product_is_not(dtype):
+    class Spelled(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T + self.bias
+
+    torch.manual_seed(0)
+    module, x = Spelled(40, 33, dtype=dtype), randn(5, 40).to(dtype)
+    assert relative_error(qk.nn.Linear.from_float(module, "int8")(x), module(x)) < 0.02
+
+
+def test_from_float_keeps_hooks_but_not_those_that_compute_the_weight():
+    module, x = prune.l1_unstructured(mlp()[0], "weight", 0.5), randn(5, 40)
+    handle = module.register_forward_hook(lambda module, args, y: 2 * y)
+    layer = qk.nn.Linear.from_float(module, "int8")
+    assert relative_error(layer(x), module(x)) < 0.02 and "weight_orig" not in layer.state_dict()
+    handle.remove()
+    assert relative_error(layer(x), module(x)) < 0.02
+
+
+class Rich(nn.Linear):
+    offset = 3
+
+    def __init__(self, seed):
+        super().__init__(40, 8)
+        self.register_buffer("mask", randn(8, seed=seed))
+        self.gain, self.norm, self.power = nn.Parameter(randn(8, seed=seed + 1)), nn.LayerNorm(8), 2
+        self.register_forward_hook(lambda module, args, y: module.finish(y))
+
+    def finish(self, y):
+        return self.norm(y) * self.mask * self.gain**self.power + self.offset
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_what_a_layer_holds_goes_along(simulate, tmp_path):
+    model, x = nn.Sequential(Rich(seed=1)), randn(5, 40)
+    expected = model(x)
+    assert qk.quantize_model(model, "int8", simulate=simulate).layers[0].error < 0.02
+    assert 0 < relative_error(qk.freeze(model)(x), expected) < 0.02
+    qk.save(model.half(), tmp_path)
+    loaded = qk.load(nn.Sequential(Rich(seed=5)), tmp_path)
+    assert loaded[0].mask.dtype == torch.float16 and torch.equal(loaded(x.half()), model(x.half()))
+    qk.export_compressed_tensors(model, tmp_path / "export")
+    assert b"0.mask" in (tmp_path / "export" / "model.safetensors").read_bytes()
+
+
+def test_a_layer_is_skipped_if_something_of_it_cannot_go_along():
+    class Sized(nn.Linear):
+        size = property(lambda self: self.weight.numel())
+
+    model = mlp().append(Sized(8, 8))
+    model[0].register_buffer("smooth", torch.ones(40))
+    skipped = qk.quantize_model(model, "int8").skipped
+    assert "'smooth'" in skipped["0"] and "'size'" in skipped["3"]
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8", "nvfp4", "int4_zp"])
+def test_a_model_pickles(format):
+    model = quantized_mlp(weight=format)
+    for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert_same_bits(other[0].weight, model[0].weight)
+        assert torch.equal(other(randn(5, 40)), model(randn(5, 40)))
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"), [(MemoryError, torch.OutOfMemoryError), (RuntimeError, RuntimeError)]
+)
+def test_a_kernel_that_fails_is_not_run_again(error, raised, monkeypatch):
+    def failing(*args):
+        raise error("the kernel's")
+
+    layer = quantized_mlp(weight="int8")[0]
+    monkeypatch.setattr(linear, "_dispatch_call_boxed", failing)
+    with torch.no_grad(), pytest.raises(raised, match="the kernel's"):
+        layer(randn(5, 40))
