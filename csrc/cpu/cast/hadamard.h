@@ -50,14 +50,15 @@ void rotate(const uint8_t* x, int64_t count, float* out) {
   constexpr float kFactor = rotation_factor(kSize);
   int64_t i = 0;
   const auto first_pass = [&](auto vectors) __attribute__((always_inline)) {
-    for (; i + (vectors - 1) * kLanes < count; i += vectors * kLanes) {
-      F v[vectors()];
+    constexpr int kVectors = decltype(vectors)::value;
+    for (; i + (kVectors - 1) * kLanes < count; i += kVectors * kLanes) {
+      F v[kVectors];
       QK_UNROLL
-      for (int j = 0; j < vectors; ++j) v[j] = load_values(x + (i + j * kLanes) * size_of(kDtype), kDtype);
+      for (int j = 0; j < kVectors; ++j) v[j] = load_values(x + (i + j * kLanes) * size_of(kDtype), kDtype);
       butterflies_in_lanes<std::min(kSize, kLanes)>(v);
       butterflies_between<kNear>(v);
       QK_UNROLL
-      for (int j = 0; j < vectors; ++j) store(out + i + j * kLanes, kFar == 1 ? v[j] * kFactor : v[j]);
+      for (int j = 0; j < kVectors; ++j) store(out + i + j * kLanes, kFar == 1 ? v[j] * kFactor : v[j]);
     }
   };
   first_pass(std::integral_constant<int, kHeld>{});

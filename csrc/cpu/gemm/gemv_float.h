@@ -34,7 +34,7 @@ class FloatGemv {
     memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * sizeof(float));
     const Reader w(p_.w);
     const GemvShape shape{span_, p_.w.layout.element.kind == ElementKind::integer, p_.w.layout.has_zero_point,
-                          p_.m};
+                          p_.w.layout.block_rows, p_.m};
     w.with_decoder(
         [&](auto decoder) { with_chunk(decoder, shape, [&](const auto& chunk) { run(w, chunk); }); });
   }
@@ -62,9 +62,9 @@ class FloatGemv {
       F lanes[kMostGemvRows][kLanes];
       if (quick.count > 0) {
         read_multipliers(quick, factor, entries_[worker]);
-        if constexpr (Chunk::kHasZeroPoints) {
+        if constexpr (Chunk::kTakesZeroPoints) {
           read_entries(quick, p_.w.zero_point, 1, entries_[worker] + zero_points(),
-                       [](const uint8_t* p) { return Chunk::zero_point_entries(load_i8(p)); });
+                       [](const uint8_t* p) { return load_zero_points(p) * Chunk::unit(0); });
         }
         for_each_row_group(p_.m, [&](int64_t row, auto m) {
           if constexpr (m() == 1 || !Chunk::kTakesOneRow)
@@ -121,28 +121,30 @@ class FloatGemv {
                               Convert convert) const {
     const Span span = span_;
     const int64_t block_rows = p_.w.layout.block_rows, total = p_.w.layout.blocks();
-    const int64_t stride = multiplier_stride_, count = span.entries(), ahead = span.blocks * size + 64;
-    const bool is_regular = span.is_regular();
-    for (int r = 0; r < kLanes; ++r, out += stride) {
-      const int64_t first = (block_rows == 1 ? rows[r] : rows[r] / block_rows) * span.blocks;
-      const int64_t whole = std::min(span.blocks, total - first - kLanes + 1);
-      const uint8_t* from = offset(stored, first * size);
-      int64_t b = 0;
-      for (; b + 3 * kLanes < whole; b += 4 * kLanes) {
+    const int64_t stride = multiplier_stride_, bytes = span.blocks * size;
+    int64_t b = 0;
+    // The usual case takes the rows side by side, so that their cache misses overlap.
+    if (block_rows == 1 && rows.count == kLanes && (rows[kLanes - 1] + 1) * span.blocks + kLanes <= total) {
+      const uint8_t* const first = offset(stored, rows.first * bytes);
+      for (; b < span.blocks; b += kLanes) {
+        const uint8_t* from = first + b * size;
+        float* to = out + b;
         QK_UNROLL
-        for (int j = 0; j < 4 * kLanes; j += kLanes) {
-          if (j * size % 64 == 0) prefetch_near(from, (b + j) * size + ahead);
-          store(out + b + j, convert(from + (b + j) * size));
+        for (int r = 0; r < kLanes; ++r, advance(from, rows.step * bytes), advance(to, stride)) {
+          prefetch_near(from, bytes + 64);
+          store(to, convert(from));
         }
       }
-      for (; b < whole; b += kLanes) {
-        prefetch_near(from, b * size + ahead);
-        store(out + b, convert(from + b * size));
-      }
-      if (b < span.blocks) store(out + b, load_entries(stored, size, first + b, total, convert));
-      if (!is_regular) spread(span, out);
-      store(out + count, F{});
     }
+    for (int r = 0; r < kLanes && b == 0; ++r) {
+      const int64_t first = rows[r] / block_rows * span.blocks;
+      for (int64_t i = 0; i < span.blocks; i += kLanes)
+        store(out + r * stride + i, load_entries(stored, size, first + i, total, convert));
+    }
+    for (int r = 0; r < kLanes && !span.is_regular(); ++r) spread(span, out + r * stride);
+    out += span.entries();
+    QK_UNROLL
+    for (int r = 0; r < kLanes; ++r, advance(out, stride)) store(out, F{});
   }
 
   // Each row's multipliers times `factor`, with NaN for one that is too small.
@@ -173,6 +175,10 @@ class FloatGemv {
     }
   }
 
+  const int8_t* stored_zero_points(int64_t row) const {
+    return p_.w.zero_point && p_.w.layout.block_rows == 1 ? p_.w.zero_point + row * span_.blocks : nullptr;
+  }
+
   // Sets lanes[i][r] to lane sums of row i of kM rows of x, times weight row rows[r].
   template <int kM, class Chunk>
   __attribute__((noinline)) void multiply(const Chunk chunk, const float* x, const StreamRows rows,
@@ -185,7 +191,8 @@ class FloatGemv {
         add_products(chunk,
                      ChunkRows{p_.k, x, words_, p_.w.data + rows[first] * row_bytes, rows.step * row_bytes,
                                rows.count - first, multipliers + first * multiplier_stride_,
-                               multiplier_stride_, zero_points(), span_.shift()},
+                               multiplier_stride_, zero_points(), span_.shift(),
+                               stored_zero_points(rows[first]), rows.step * span_.blocks},
                      sums);
       }
       keep_sums(sums, first, lanes);

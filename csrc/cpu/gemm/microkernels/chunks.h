@@ -14,11 +14,10 @@ namespace {
 //
 // If blocks are multiples of kLeastBlock, each lane stays in one block for kPartsPerScale parts in a row.
 struct ChunkDefaults {
-  static constexpr bool kHasZeroPoints = false;
-  static constexpr bool kTakesOneRow = false;     // Of x. It is then chosen, and compiled, for no more.
-  static constexpr float factor() { return 1; }   // The scales make up for it.
-  static constexpr float unit(int) { return 1; }  // A power of two up to 2^28. x makes up for it.
-  static QK_INLINE F zero_point_entries(I zero_points) { return to_float(zero_points); }
+  static constexpr bool kTakesZeroPoints = false;  // Whether it is handed them, as floats times unit(0).
+  static constexpr bool kTakesOneRow = false;      // Of x. It is then chosen, and compiled, for no more.
+  static constexpr float factor() { return 1; }    // The scales make up for it.
+  static constexpr float unit(int) { return 1; }   // A power of two up to 2^28. x makes up for it.
 };
 
 template <int kWidth, int kVectors>
@@ -97,7 +96,7 @@ struct NibbleLookup {
 
 template <class Chunk>
 struct MinusZeroPoints : Chunk {
-  static constexpr bool kHasZeroPoints = true;
+  static constexpr bool kTakesZeroPoints = true;
 
   QK_INLINE F operator()(const uint8_t* p, int part, F zero_points) const {
     return Chunk::operator()(p, part) - zero_points;
@@ -107,7 +106,7 @@ struct MinusZeroPoints : Chunk {
 // Where a whole chunk has one zero point, it comes off the table, once for all the parts.
 struct ShiftedTableChunk : NibbleChunk<NibbleLookup> {
   static constexpr int kLeastBlock = kParts * kLanes;
-  static constexpr bool kHasZeroPoints = true;
+  static constexpr bool kTakesZeroPoints = true;
 
   QK_INLINE F operator()(const uint8_t* p, int part, F zero_point) const {
     NibbleLookup shifted = entries;
@@ -123,7 +122,7 @@ struct ShiftedTableChunk : NibbleChunk<NibbleLookup> {
 // A row of the weight, and what else the choice depends on.
 struct GemvShape : Span {
   bool is_integer, has_zero_points;
-  int64_t x_rows;
+  int64_t block_rows, x_rows;
 };
 
 template <class Chunk, class Use>

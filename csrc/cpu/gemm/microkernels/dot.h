@@ -18,6 +18,8 @@ struct ChunkRows {
   int64_t stride;
   int64_t zero_points;  // How far past its multiplier a zero point is.
   int shift;
+  const int8_t* stored_zero_points;  // The first row's, if each row has its own.
+  int64_t zero_point_step;
 };
 
 // Weight rows to take with kM rows of x.
@@ -44,7 +46,7 @@ QK_INLINE void add_products(const Chunk chunk, const ChunkRows rows, F (&sums)[k
       return splat<F>(entry[((col + ahead) >> shift) - (col >> shift)]);
     };
     const auto decode = [&](const uint8_t* w, const float* entry, int part) __attribute__((always_inline)) {
-      if constexpr (Chunk::kHasZeroPoints) {
+      if constexpr (Chunk::kTakesZeroPoints) {
         return chunk(w, part, scales(entry + rows.zero_points, part));
       } else {
         return chunk(w, part);
