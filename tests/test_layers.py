@@ -16,7 +16,7 @@ PYTHON_LAYERS = [
     {"extension", "timing", "formats"},
     {"parts"},
     {"fakes", "indexing", "tensor_like"},
-    {"ops"},
+    {"ops", "read_only"},
     {"gradients", "layer_input"},
     {"qtensor", "released"},
     {"functional", "reference"},

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qkernels.compat._arguments import check_tensor, named_dtype
-from qkernels.extension import native
+from qkernels.extension import archs, native
 from qkernels.formats import Format, check_choice
 from qkernels.functional import linear
 from qkernels.qtensor import FLOAT_DTYPES, QTensor
@@ -22,7 +22,7 @@ _ACTIVATIONS = {"identity": None, "relu": "relu", "gelu": "gelu"}
 def check_fp8_support(device: torch.device | str | int | None = None) -> bool:
     """Whether :func:`fp8_fp8_half_gemm_fused` runs on a device: by default, the current GPU or else the CPU.
 
-    Any CPU will do, and so will a GPU from compute capability 8.0 in a build with CUDA.
+    Any CPU will do, and so will a GPU that this build has kernels for.
     """
     if native.module is None:
         return False
@@ -31,9 +31,10 @@ def check_fp8_support(device: torch.device | str | int | None = None) -> bool:
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type != "cuda":
         return device.type == "cpu"
-    built = torch._C._dispatch_has_kernel_for_dispatch_key("qkernels::quantized_mm", "CUDA")
-    present = torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
-    return built and present and torch.cuda.get_device_capability(device) >= (8, 0)
+    if not torch.cuda.is_available() or (device.index or 0) >= torch.cuda.device_count():
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return archs.code_for(10 * major + minor, native.info()["cuda_archs"]) is not None
 
 
 def fp8_fp8_half_gemm_fused(

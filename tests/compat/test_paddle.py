@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from qkernels.compat.paddle import check_fp8_support, fp8_fp8_half_gemm_fused
+from qkernels.extension import native
 from qkernels.testing.checks import ACTIVATIONS, assert_between, assert_same_bits
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -86,3 +87,12 @@ def test_support(device):
     assert check_fp8_support(device) is True
     assert check_fp8_support("meta") is False
     assert check_fp8_support(torch.cuda.device_count()) is False
+
+
+@pytest.mark.parametrize(("built", "runs"), [([], False), (["sm_90a"], False), (["sm_80"], True)])
+def test_support_is_what_this_build_can_run(built, runs, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setattr(native, "info", lambda: {"cuda_archs": built})
+    assert check_fp8_support("cuda") is runs
