@@ -140,6 +140,11 @@ def _targets(
     return slots, devices
 
 
+def _is_extra(slot: Slot) -> bool:
+    """Whether a quantized layer took this over from its float one. Version 0.1 dropped such tensors."""
+    return isinstance(slot.module, Linear) and slot.attribute not in ("weight", "bias", *stored.BUFFERS)
+
+
 def _sources(
     slots: dict[str, Slot], contents: Contents, shapes: dict[str, tuple[int, ...]]
 ) -> dict[str, str]:
@@ -159,7 +164,7 @@ def _sources(
             continue  # A cache of another length, or one that the model's code has gained since.
         elif source in shapes:
             raise _misfit(f"{name!r} has shape {shape}, but was saved with {shapes[source]}")
-        else:
+        elif not _is_extra(slot):
             missing.append(name)
     if missing:
         raise _misfit(f"the checkpoint has no {_some(missing)}")
@@ -171,7 +176,7 @@ def _check_dtype(name: str, slot: Slot, saved: torch.dtype) -> None:
     wanted = slot.tensor.dtype
     if isinstance(slot.module, Linear) and slot.attribute in ("weight", "bias"):
         fits = saved in description.DTYPES.values()
-    elif isinstance(slot.module, Linear) and slot.attribute in stored.BUFFERS:
+    elif isinstance(slot.module, Linear) and not _is_extra(slot):
         fits = saved == wanted
     else:
         fits = saved == wanted or (saved in _CASTABLE and wanted in _CASTABLE)
@@ -248,6 +253,9 @@ def load(float_model: Model, directory: str | os.PathLike[str]) -> Model:
         module, attribute, _ = slots[name]
         table: dict[str, Any] = module._parameters if attribute in module._parameters else module._buffers
         table[attribute] = tensor
+    for name, slot in slots.items():
+        if name not in tensors and slot.tensor.is_meta:  # An extra that the checkpoint lacks.
+            setattr(slot.module, slot.attribute, None)
     for module, names in layers.names_by_module(float_model).items():
         if module in new:
             layers.replace(float_model, names, new[module])

@@ -132,6 +132,14 @@ def test_what_a_layer_holds_goes_along(simulate, tmp_path):
     assert b"0.mask" in (tmp_path / "export" / "model.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_a_checkpoint_that_dropped_a_layers_extras_still_opens(where, tmp_path):
+    model, fresh = quantized_mlp(weight="int8"), mlp()
+    qk.save(model, tmp_path)
+    fresh[0].register_buffer("count", torch.ones(1))
+    assert torch.equal(qk.load(fresh.to(where), tmp_path).cpu()(randn(5, 40)), model(randn(5, 40)))
+
+
 def test_a_layer_is_skipped_if_something_of_it_cannot_go_along():
     class Sized(nn.Linear):
         size = property(lambda self: self.weight.numel())
