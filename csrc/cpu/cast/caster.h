@@ -70,18 +70,11 @@ class Caster {
 
   // Stores the scales of `count` blocks from `index` on, and gives their entries unless `scales` is null.
   void find_scales(Maxima maxima, int64_t index, int64_t count, SpanScales scales = {}) const {
-    if (cast.layout.scale.kind == ScaleKind::ratio) return find_ratios(maxima, index, count, scales);
-    const Layout layout = cast.layout;
-    const float global = global_;
-    for (int64_t b = 0; b < count; b += kLanes) {
-      const I amax = load<I>(maxima.largest + b), stored = dynamic_scale<F>(amax, layout, global);
-      if (stores_scales_) store_entries(stored_.scale, layout.scale.bytes(), index + b, count - b, stored);
-      if (!scales.multipliers) continue;
-      // Zeros come out the same under any scale, and e8m0 gives them a subnormal one, which x86 is slow at.
-      const F value = multiplier<F>(stored, layout, global);
-      store(scales.multipliers + b,
-            layout.scale.is_power_of_two() ? (amax == 0 ? splat<F>(1.0f) : value) : value);
-    }
+    with_constant_scale(cast.layout, [&](const Layout& layout) __attribute__((always_inline)) {
+      layout.scale.kind == ScaleKind::ratio
+          ? find_ratios(layout, maxima, index, count, scales)
+          : find_others(layout, maxima.largest, index, count, scales.multipliers);
+    });
   }
 
   void use_maxima(int64_t worker, int64_t row_block, const Span& span) const {
@@ -156,9 +149,10 @@ class Caster {
   }
 
   // find_scales for ratios, and their zero points.
-  void find_ratios(Maxima maxima, int64_t index, int64_t count, SpanScales scales) const {
-    const Element element = cast.layout.element;
-    const ScaleType type = cast.layout.scale;
+  QK_INLINE void find_ratios(const Layout& layout, Maxima maxima, int64_t index, int64_t count,
+                             SpanScales scales) const {
+    const Element& element = layout.element;
+    const ScaleType& type = layout.scale;
     const Parts<true> stored = stores_scales_ ? stored_ : Parts<true>{};
     for (int64_t b = 0; b < count; b += kLanes) {
       const I largest = load<I>(maxima.largest + b), below = maxima.below ? load<I>(maxima.below + b) : I{};
@@ -172,6 +166,21 @@ class Caster {
       if (stored.zero_point)
         store_entries(stored.zero_point, 1, index + b, count - b, bits_of(zero_point + kIntegerAnchor));
       if (scales.zero_points) store(scales.zero_points + b, zero_point);
+    }
+  }
+
+  // And for powers of two and two levels.
+  QK_INLINE void find_others(const Layout& layout, const int32_t* maxima, int64_t index, int64_t count,
+                             float* multipliers) const {
+    const float global = global_;
+    void* const scales = stores_scales_ ? stored_.scale : nullptr;
+    for (int64_t b = 0; b < count; b += kLanes) {
+      const I amax = load<I>(maxima + b), stored = dynamic_scale<F>(amax, layout, global);
+      if (scales) store_entries(scales, layout.scale.bytes(), index + b, count - b, stored);
+      if (!multipliers) continue;
+      // Zeros come out the same under any scale, and e8m0 gives them a subnormal one, which x86 is slow at.
+      const F value = multiplier<F>(stored, layout, global);
+      store(multipliers + b, layout.scale.is_power_of_two() ? (amax == 0 ? splat<F>(1.0f) : value) : value);
     }
   }
 

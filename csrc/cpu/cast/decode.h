@@ -122,7 +122,7 @@ class Reader {
   template <bool kZeroPoints, class Decoder>
   static QK_INLINE void decode(const Decoder decoder, const Source source, const Span span,
                                const SpanScales scales, float limit, float* out) {
-    const auto value = [&](F code, auto entry) {
+    const auto value = [scales, limit](F code, auto entry) {
       if constexpr (kZeroPoints) code -= entry(scales.zero_points);
       return clamp(code * Decoder::kFactor * entry(scales.multipliers), -limit, limit);
     };
@@ -131,8 +131,8 @@ class Reader {
     if (Decoder::kSlack > 0 && source.bytes_left < span.count + Decoder::kSlack)
       direct = std::clamp<int64_t>((source.bytes_left - Decoder::kSlack) * 8 / decoder.bits, 0, direct);
     direct = direct / kSpanUnit * kSpanUnit;
-    for_each_vector(span, direct, [&](int64_t i, auto entry) {
-      prefetch(source.codes, (i * decoder.bits >> 3) + source.ahead);
+    for_each_vector(span, direct, [=](int64_t i, auto entry) {
+      prefetch(source.codes, (decoder.bits == 8 ? i : i * decoder.bits >> 3) + source.ahead);
       store(out + i, value(decoder(source.codes, i), entry));
     });
     if (direct == span.count) return;

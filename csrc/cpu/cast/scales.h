@@ -97,6 +97,18 @@ QK_INLINE Layout flattened(Layout layout) {
 
 // ---- Stored scales and zero points, of `size` bytes each
 
+// Calls `use` with a copy of the layout whose type of scale is a constant, so that its codec folds.
+template <class Use>
+QK_INLINE void with_constant_scale(const Layout& layout, Use use) {
+  unrolled<std::size(kScales)>([&](auto row) __attribute__((always_inline)) {
+    constexpr ScaleType kType = kScales[row].type;
+    if (!(layout.scale == kType)) return;
+    Layout constant = layout;
+    constant.scale = kType;
+    use(constant);
+  });
+}
+
 QK_INLINE I load_stored(const uint8_t* from, int64_t size) {
   return size == 4 ? load<I>(from) : size == 2 ? load_u16(from) : load_u8(from);
 }
@@ -156,17 +168,20 @@ QK_INLINE F load_zero_points(const uint8_t* from) { return to_float(load_i8(from
 
 // The multipliers of scales [index, index + count), and arbitrary ones to the end of a vector.
 void read_multipliers(const Quantized& q, int64_t index, int64_t count, float* multipliers) {
-  const Layout layout = q.layout;
   const void* scales = q.scale;
-  const float global = layout.scale.is_two_level() ? *q.global_scale : 1.0f;
-  const int64_t size = layout.scale.bytes();
-  const bool is_half = layout.scale == kFp16Scale;  // Most processors have an instruction for it.
-  for (int64_t b = 0; b < count; b += kLanes) {
-    prefetch(scales, (index + b) * size + 512);
-    store(multipliers + b, load_entries(scales, size, index + b, layout.blocks(), [&](const uint8_t* p) {
-            return is_half ? load_half(p) : multiplier<F>(load_stored(p, size), layout, global);
-          }));
-  }
+  with_constant_scale(q.layout, [&](const Layout& layout) __attribute__((always_inline)) {
+    const float global = layout.scale.is_two_level() ? *q.global_scale : 1.0f;
+    const int64_t size = layout.scale.bytes();
+    for (int64_t b = 0; b < count; b += kLanes) {
+      prefetch(scales, (index + b) * size + 512);
+      store(multipliers + b, load_entries(scales, size, index + b, layout.blocks(),
+                                          [&](const uint8_t* p) __attribute__((always_inline)) {
+                                            return layout.scale == kFp16Scale
+                                                       ? load_half(p)
+                                                       : multiplier<F>(load_stored(p, size), layout, global);
+                                          }));
+    }
+  });
 }
 
 // ---- Pairing entries with vectors
@@ -211,6 +226,7 @@ QK_INLINE void for_each_vector(const Span& span, int64_t count, Body body) {
     return;
   }
   const int shift = span.shift();
+  QK_PRAGMA(GCC unroll 2)
   for (int64_t i = 0; i < count; i += kLanes)
     body(i, [entry = i >> shift](const float* entries) { return splat<F>(entries[entry]); });
 }
