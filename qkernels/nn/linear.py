@@ -49,6 +49,8 @@ class Linear(torch.nn.Linear):
         rotate: the size of a Hadamard rotation of both the input and the weight, after smoothing.
     """
 
+    _version = 2  # Of its state_dict. Version 1 had none of the tensors taken over from a float layer.
+
     smooth: Tensor | None
     input_scale: Tensor | None
     input_zero_point: Tensor | None
@@ -419,6 +421,8 @@ class Linear(torch.nn.Linear):
             and getattr(state_dict.get(f"{prefix}weight"), "shape", None) == stored.PLACEHOLDER_SHAPE
         ):
             del state_dict[f"{prefix}weight"]  # From load_state_dict's own copy.
+        if metadata.get("version", 1) < 2:
+            stored.add_extras(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
     def extra_repr(self) -> str:

@@ -54,6 +54,13 @@ def set_weight(layer: torch.nn.Module, weight: QTensor) -> None:
         setattr(layer, name, outside_inference(part))
 
 
+def add_extras(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Lets the layer keep those tensors that it took over from a float one which a state_dict lacks."""
+    for name, tensor in layer.state_dict(keep_vars=True).items():
+        if name not in ("weight", "bias", *BUFFERS):
+            state_dict.setdefault(prefix + name, tensor)
+
+
 def weight_notes(format: Format, rotate: int | None) -> dict[str, Any]:
     """What the buffers cannot show. It goes in the metadata, since extra state would not suit safetensors."""
     return {"element": format.element} if rotate is None else {"element": format.element, "rotate": rotate}

@@ -169,3 +169,21 @@ def test_a_kernel_that_fails_is_not_run_again(error, raised, monkeypatch):
     monkeypatch.setattr(linear, "_dispatch_call_boxed", failing)
     with torch.no_grad(), pytest.raises(raised, match="the kernel's"):
         layer(randn(5, 40))
+
+
+def test_a_state_dict_that_dropped_a_layers_extras_still_loads_strictly():
+    def quantized(gain):
+        layer = torch.nn.Linear(32, 4)
+        layer.register_buffer("gain", torch.tensor(gain))
+        layer.norm = torch.nn.LayerNorm(4)
+        return qk.nn.Linear.from_float(layer, "int8")
+
+    saved, layer = quantized(2.0), quantized(3.0)
+    state = saved.state_dict()
+    for name in ("gain", "norm.weight", "norm.bias"):
+        del state[name]
+    with pytest.raises(RuntimeError, match=r"Missing key.*gain"):
+        layer.load_state_dict(state)
+    state._metadata[""]["version"] = 1  # As version 0.1 wrote it.
+    layer.load_state_dict(state)
+    assert layer.gain == 3 and torch.equal(layer.weight_data, saved.weight_data)
