@@ -117,7 +117,9 @@ class Format:
 
         element = ELEMENTS[self.element]
         if self.scale == "e8m0" and element.kind != "floating" and self.element != "int8":
-            raise ValueError(f"Format: an e8m0 scale has no meaning for {self.element}; use fp32 or e4m3")
+            raise ValueError(
+                f"Format: an e8m0 scale has no meaning for {self.element}; use fp32, fp16, bf16 or e4m3"
+            )
         if self.scale != "e8m0" and self.scale_rule != "floor":
             raise ValueError(f"Format: scale_rule {self.scale_rule!r} needs an e8m0 scale, not {self.scale}")
         if self.scale_rule == "even" and element.kind != "floating":

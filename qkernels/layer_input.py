@@ -29,6 +29,14 @@ class LayerInput(NamedTuple):
                 "weight as it is stored"
             )
 
+    def check_repeated(self, op: str, smooth: Tensor | None, rotate: int | None) -> None:
+        """Refuses a new layer that would not undo the smoothing or rotation in this weight's codes."""
+        if (self.smooth is not None and smooth is None) or self.rotate not in (None, rotate):
+            raise ValueError(
+                f"{op}: weight comes from a layer that smooths or rotates its input, so this one must too; "
+                "pass that layer's smooth and rotate"
+            )
+
     def undo(self, rows: Tensor) -> Tensor:
         """From fp32 rows of the stored weight to those that the layer's own input is multiplied by."""
         if self.rotate is not None:

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from qkernels.tensor_like import written
+from qkernels.tensor_like import name_of, written
+
+_HARMLESS = ("requires_grad_", "share_memory_", "detach_")  # In place, but they change no value.
 
 
 def refuse_write(what: str) -> NoReturn:
@@ -22,18 +24,38 @@ class ReadOnly(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__.partition(".")[0], kwargs or {}
-        if any(isinstance(target, cls) for target in written(name, args, kwargs)):
+        name, kwargs = name_of(func), kwargs or {}
+        if name not in _HARMLESS and any(isinstance(target, cls) for target in written(name, args, kwargs)):
             refuse_write(name)
         with torch._C.DisableTorchFunctionSubclass():
+            if name in ("copy_", "__setitem__"):
+                _check_destination(name, args[0], args[1] if name == "copy_" and len(args) > 1 else args[-1])
             result = func(*args, **kwargs)
-        return result.as_subclass(cls) if name == "__getitem__" and _shares(result, args[0]) else result
+        # Parameter() needs detach to keep the type.
+        is_view = name == "detach" or (name == "__getitem__" and _shares(result, args[0]))
+        return result.as_subclass(cls) if is_view else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
+        codes = self.clone()
+        return torch.nn.Parameter(codes, False) if isinstance(self, torch.nn.Parameter) else codes
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(Tensor), spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.as_subclass(Tensor))
+
+
+def _check_destination(name: str, target: Tensor, values: Any) -> None:
+    """Resizing a head copies its weight like this, and would take the codes for values."""
+    if isinstance(values, ReadOnly) and target.is_floating_point() and target.dtype != values.dtype:
+        raise TypeError(
+            f"{name} would store a quantized layer's codes in a {target.dtype} tensor, as if they were its "
+            "weight. Use weight.dequantize(), or do this before quantizing"
+        )
 
 
 def _shares(part: Tensor, whole: Tensor) -> bool:

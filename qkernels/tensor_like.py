@@ -92,7 +92,7 @@ class TensorLike:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch(_name_of(func), func, args, kwargs or {})
+        return dispatch(name_of(func), func, args, kwargs or {})
 
 
 def _compare(name: str, value: TensorLike, other: object) -> Any:
@@ -169,7 +169,7 @@ def _while_tracing(function: Any) -> Any:
 
 
 @_while_tracing
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
     return str(func.__name__).partition(".")[0]  # Less an overload's name.
 
 

@@ -19,7 +19,16 @@ HOOK_OPTIONS = (
     "_forward_pre_hooks_with_kwargs",
     "_is_full_backward_hook",
 )
-_COMMON = {*dir(torch.nn.Linear), *vars(Module()), "weight", "bias", "in_features", "out_features"}
+# ABC's own member is among them because it can be neither copied nor pickled.
+_COMMON = {
+    *dir(torch.nn.Linear),
+    *vars(Module()),
+    "weight",
+    "bias",
+    "in_features",
+    "out_features",
+    "_abc_impl",
+}
 
 
 def has_own_forward(module: Module, *known: type[Module]) -> bool:

@@ -210,6 +210,8 @@ class Linear(torch.nn.Linear):
         if weight.ndim != 2:
             raise ValueError(f"from_quantized: weight has shape {tuple(weight.shape)}; it must be [out, in]")
         layer = cls._unfilled(weight, weight.format, input, rotate, simulate=False)
+        if weight._input is not None:
+            weight._input.check_repeated("from_quantized", smooth, layer.rotate)
         if bias is not None:
             check_float("from_quantized: bias", bias)
             if bias.shape != weight.shape[:1] or bias.device != weight.device:

@@ -1,5 +1,6 @@
 """A quantized layer in a float one's place keeps what that one had, and refuses what it cannot do."""
 
+import abc
 import copy
 import io
 import pickle
@@ -50,6 +51,7 @@ def test_save_pretrained_never_comes_back_as_random_layers(kind, tmp_path):
     [
         lambda layer: layer.weight.data.copy_(randn(33, 40)),
         lambda layer: layer.weight.data[0].zero_(),
+        lambda layer: layer.weight.data.detach().zero_(),
         lambda layer: layer.weight.data.__setitem__(0, 0),
         lambda layer: torch.neg(layer.weight_data, out=layer.weight.data),
         lambda layer: setattr(layer.weight, "data", randn(33, 40)),
@@ -72,6 +74,45 @@ def test_the_codes_can_still_be_read_and_stored():
         assert type(codes) is torch.Tensor and torch.equal(codes, layer.weight_data)
     rebuilt = qk.QTensor(layer.weight.data, layer.weight.scale, "int8")
     assert torch.equal(qk.linear(randn(5, 40), rebuilt, layer.bias), layer(randn(5, 40)))
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+def test_codes_are_not_copied_into_a_float_weight(format):
+    model = transformer("llama", tie_word_embeddings=False)
+    qk.quantize_model(model, format, skip=())
+    codes = model.lm_head.weight.data
+    assert torch.equal(torch.empty_like(codes).copy_(codes).float(), codes.float())
+    with pytest.raises(TypeError, match="as if they were its weight"):
+        torch.empty(codes.shape).copy_(codes)
+    with pytest.raises(TypeError, match="as if they were its weight"):
+        model.resize_token_embeddings(model.config.vocab_size + 1, mean_resizing=False)
+
+
+def test_the_codes_serve_as_any_other_tensor():
+    layer, holder = quantized_mlp(weight="int8")[0], nn.Module()
+    codes, plain = layer.weight.data, layer.weight_data
+    assert (repr(codes), f"{codes[0, 0]:4}") == (repr(plain), f"{plain[0, 0]:4}")
+    holder.codes = nn.Parameter(codes, requires_grad=False)
+    assert torch.equal(pickle.loads(pickle.dumps(holder.requires_grad_(False).state_dict()))["codes"], plain)
+    assert isinstance(copy.deepcopy(holder).codes, nn.Parameter)
+    assert torch.compile(lambda t: t.float().sum(), backend="eager", fullgraph=True)(codes) == plain.sum()
+
+
+@pytest.mark.parametrize("options", [{"smooth": torch.linspace(0.5, 2, 40)}, {"rotate": 8}])
+def test_another_layers_weight_needs_its_smoothing_and_rotation(options):
+    layer = qk.nn.Linear.from_float(mlp()[0], "int8", **options)
+    with pytest.raises(ValueError, match="pass that layer's smooth and rotate"):
+        qk.nn.Linear.from_quantized(layer.weight, layer.bias)
+    rebuilt = qk.nn.Linear.from_quantized(layer.weight, layer.bias, **options)
+    assert torch.equal(rebuilt(randn(5, 40)), layer(randn(5, 40)))
+
+
+def test_a_layer_with_an_abstract_base_can_be_copied():
+    class Concrete(nn.Linear, abc.ABC):
+        pass
+
+    layer = qk.nn.Linear.from_float(Concrete(40, 33), "int8")
+    assert torch.equal(copy.deepcopy(layer)(randn(5, 40)), layer(randn(5, 40)))
 
 
 @pytest.mark.parametrize(
