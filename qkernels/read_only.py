@@ -45,7 +45,7 @@ class ReadOnly(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.as_subclass(Tensor), spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
 
