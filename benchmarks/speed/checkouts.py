@@ -28,6 +28,8 @@ ROOT = Path(__file__).resolve().parents[2]
 SLOWDOWN_ALLOWED = 1.05
 # They run none of qkernels, so their ratios show the noise.
 CONTROLS = ("copy_", "clone", "fp32")
+# What to time in a checkout that lacks one of these formats.
+STAND_INS = {"int4_zp": "int4", "int4_group": "int4"}
 
 
 class Worker(subprocess.Popen):
@@ -52,20 +54,21 @@ class Worker(subprocess.Popen):
 
 
 def race(title: str, here: Worker, there: Worker, rounds: int) -> Iterator[dict]:
-    """A row for each contender that both have."""
+    """A row for each contender that both have, or have a stand-in for."""
     ours, theirs = (worker.ask("prepare", title) for worker in (here, there))
-    names = [name for name in ours if name in theirs]
-    samplers = {(name, side): partial(side.sample, name) for name in names for side in (here, there)}
-    samples = timing.take_turns(samplers, rounds)
-    for name in names:
-        seconds, other = (statistics.median(samples[name, side]) for side in (here, there))
+    rivals = {name: name if name in theirs else STAND_INS.get(name) for name in ours}
+    rivals = {name: rival for name, rival in rivals.items() if rival in theirs}
+    turns = [turn for name, rival in rivals.items() for turn in ((name, here), (rival, there))]
+    samples = timing.take_turns({(name, side): partial(side.sample, name) for name, side in turns}, rounds)
+    for name, rival in rivals.items():
+        seconds, other = statistics.median(samples[name, here]), statistics.median(samples[rival, there])
         verdict = "slower" if seconds > SLOWDOWN_ALLOWED * other else ""
         yield {
             "title": title,
-            "contender": name,
+            "contender": name if name == rival else f"{name}, against its {rival}",
             "seconds": seconds,
             "other_seconds": other,
-            "verdict": "WRONG" if ours[name] or theirs[name] else "control" if name in CONTROLS else verdict,
+            "verdict": "WRONG" if ours[name] or theirs[rival] else "control" if name in CONTROLS else verdict,
         }
 
 
