@@ -34,6 +34,10 @@ TARGETS = {
     "nvfp4/nvfp4": ((37.56, 27.43), -0.03, 0.03),
     "mxfp4/mxfp4": ((77.02, 71.89), -0.08, 0.08),
     "nf4": None,
+    "int8_group": None,
+    "int4": None,
+    "int4_group": None,
+    "int4_zp": None,
 }
 CHECKED_ROWS = 32
 
