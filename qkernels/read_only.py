@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Any, NoReturn
 
 import torch
@@ -20,13 +21,15 @@ def refuse_write(what: str) -> NoReturn:
 
 
 class ReadOnly(Tensor):
-    """A view that refuses writes. Whatever is computed from it is a plain tensor."""
+    """A view that takes other codes, but no other write. What is computed from it is a plain tensor."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
         if name not in _HARMLESS and any(isinstance(target, cls) for target in written(name, args, kwargs)):
-            refuse_write(name)
+            with torch._C.DisableTorchFunctionSubclass():
+                if not _stores_codes(name, args):
+                    refuse_write(name)
         with torch._C.DisableTorchFunctionSubclass():
             if name in ("copy_", "__setitem__"):
                 _check_destination(name, args[0], args[1] if name == "copy_" and len(args) > 1 else args[-1])
@@ -47,6 +50,20 @@ class ReadOnly(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
+
+
+def _stores_codes(name: str, args: Any) -> bool:
+    """Whether a write just puts codes in place, rather than floats or the result of arithmetic."""
+    if name not in ("copy_", "__setitem__", "fill_") or len(args) < 2:
+        return name == "zero_"
+    values = args[1] if name == "copy_" else args[-1]
+    if isinstance(values, Tensor):
+        are_codes = values.dtype == args[0].dtype or not values.is_floating_point()
+    else:
+        are_codes = isinstance(values, int)
+    # PEFT merges by arithmetic on a copy, which it casts back. Only the caller tells that from new codes.
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return are_codes and not any(caller.startswith("peft.tuners.") for caller in callers)
 
 
 def _check_destination(name: str, target: Tensor, values: Any) -> None:

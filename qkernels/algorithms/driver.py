@@ -16,6 +16,7 @@ from qkernels.formats import Format
 from qkernels.model import layers
 from qkernels.model.language import model_bytes
 from qkernels.model.report import LayerReport, Report
+from qkernels.model.spared import QuantizeIfSaved
 from qkernels.nn import Linear
 
 DEFAULT_SKIP = (layers.HEAD,)
@@ -92,9 +93,17 @@ def quantize_model(
             f"quantize_model: calibrate is a {type(calibrate).__name__} that cannot be run; it must be a "
             "plain function such as `lambda model: model(batch)`"
         )
-    sites, skipped = layers.find_layers(model, _checked_skip(model, skip))
+    skip = _checked_skip(model, skip)
+    sites, skipped = layers.find_layers(model, skip)
     before = model_bytes(model)
+
+    def allow_for_spared() -> None:
+        if spared := layers.spared_sites(model, skip):
+            hook = QuantizeIfSaved(spared, recipe.weight, recipe.input, bool(simulate))
+            model.register_load_state_dict_pre_hook(hook)
+
     if not sites:
+        allow_for_spared()
         reasons = "".join(f"; {name}: {reason}" for name, reason in list(skipped.items())[:3])
         warnings.warn(f"quantize_model: no layer was quantized{reasons}", stacklevel=2)
         return Report((), skipped, before, before)
@@ -140,6 +149,7 @@ def quantize_model(
     if needs_data(recipe):  # A second call would calibrate on the outputs of the quantized layers.
         remedy = "load the float model again, and call quantize_model on that"
     layers.replace_all(model, [site.names for site in sites], convert, remedy)
+    allow_for_spared()
     _warn_if_mostly_float(model, before)
     return Report(tuple(rows.values()), skipped, model_bytes(model), before)
 

@@ -156,6 +156,18 @@ def find_layers(model: torch.nn.Module, skip: Sequence[str]) -> tuple[list[Site]
     return sites, skipped
 
 
+def spared_sites(model: torch.nn.Module, skip: Sequence[str]) -> tuple[tuple[str, ...], ...]:
+    """The names of each float layer with a plain forward that no pattern in ``skip`` names."""
+    return tuple(
+        names
+        for module, names in names_by_module(model).items()
+        if is_linear(module)
+        and not isinstance(module, (Linear, NonDynamicallyQuantizableLinear))
+        and inheritance.has_plain_forward(module)
+        and not any(matches(name, pattern) for pattern in skip for name in names)
+    )
+
+
 def replace(model: torch.nn.Module, names: Sequence[str], layer: Linear) -> None:
     """Puts ``layer`` at each of ``names``, with the hooks of the layer that was there."""
     old = model.get_submodule(names[0])

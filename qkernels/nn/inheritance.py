@@ -31,12 +31,15 @@ _COMMON = {
 }
 
 
+def has_plain_forward(module: Module, *known: type[Module]) -> bool:
+    """Whether the layer's ``forward`` is a plain layer's, or that of the ``known`` classes."""
+    plain = (torch.nn.Linear, conv1d_class(), *known)
+    return "forward" not in vars(module) and any(cls and type(module).forward is cls.forward for cls in plain)
+
+
 def has_own_forward(module: Module, *known: type[Module]) -> bool:
-    """Whether calling the layer runs other code than a plain layer's, or that of the ``known`` classes."""
-    cls, plain = type(module), (torch.nn.Linear, conv1d_class(), *known)
-    if "forward" in vars(module) or _wraps_calls(module):
-        return True
-    return not any(other and cls.forward is other.forward for other in plain)
+    """Whether calling the layer runs any other code than that."""
+    return _wraps_calls(module) or not has_plain_forward(module, *known)
 
 
 @torch.no_grad()

@@ -50,9 +50,9 @@ def test_save_pretrained_never_comes_back_as_random_layers(kind, tmp_path):
     "write",
     [
         lambda layer: layer.weight.data.copy_(randn(33, 40)),
-        lambda layer: layer.weight.data[0].zero_(),
-        lambda layer: layer.weight.data.detach().zero_(),
-        lambda layer: layer.weight.data.__setitem__(0, 0),
+        lambda layer: layer.weight.data[0].mul_(2),
+        lambda layer: layer.weight.data.detach().add_(1),
+        lambda layer: layer.weight.data.__setitem__(0, 0.5),
         lambda layer: torch.neg(layer.weight_data, out=layer.weight.data),
         lambda layer: setattr(layer.weight, "data", randn(33, 40)),
         lambda layer: setattr(layer, "weight", nn.Parameter(randn(33, 40))),
@@ -228,3 +228,32 @@ def test_a_state_dict_that_dropped_a_layers_extras_still_loads_strictly():
     state._metadata[""]["version"] = 1  # As version 0.1 wrote it.
     layer.load_state_dict(state)
     assert layer.gain == 3 and torch.equal(layer.weight_data, saved.weight_data)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
+def test_codes_can_be_written_through_the_weight(format):
+    layer, other = (qk.nn.Linear.from_float(nn.Linear(32, 4), format) for _ in range(2))
+    layer.weight.data.copy_(other.weight.data)
+    layer.weight.scale.copy_(other.weight.scale)
+    layer.weight.data[0].zero_()
+    layer.weight.data[1] = 0
+    assert torch.equal(layer.weight.dequantize()[2:], other.weight.dequantize()[2:])
+    assert not layer.weight.dequantize()[:2].any()
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_a_state_dict_whose_tied_head_was_quantized_still_loads(simulate):
+    def quantized(seed, **options):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Embedding(9, 32), nn.Linear(32, 32), nn.Linear(32, 9))
+        model[2].weight = model[0].weight
+        options |= {"smooth": 0.5, "static": True, "simulate": simulate, "calibrate": lambda m: m(ids)}
+        qk.quantize_model(model, "int8", "int8_tensor", **options)
+        return model
+
+    ids = torch.arange(9)
+    saved, model = quantized(0, skip=()), pickle.loads(pickle.dumps(quantized(1)))
+    model.load_state_dict(quantized(2).state_dict())
+    assert type(model[2]) is nn.Linear
+    model.load_state_dict(saved.state_dict())
+    assert torch.equal(model(ids), saved(ids))
