@@ -187,3 +187,24 @@ def test_a_float_product_has_the_same_bits_however_threads_share_it(m, w):
     expected = on_threads(qk.linear, 1)(**inputs)
     for threads in (2, 2, 5, 16):
         assert_same_bits(on_threads(qk.linear, threads)(**inputs), expected)
+
+
+@pytest.mark.parametrize("zero_point", [False, True])
+@pytest.mark.parametrize("block", [(1, 32), (1, 64), (1, 96), (1, 128), (1, 192), (1, -1), (3, 128)])
+def test_one_row_times_4_bit_integers_cancels_nothing(block, zero_point, device):
+    """Each kind of block has its own loop. A weight of zero meets a huge x, and must add exactly nothing."""
+    format, generator = (
+        qk.Format("int4", block, "fp16", zero_point=zero_point),
+        torch.Generator().manual_seed(0),
+    )
+    for k in (64, 70, 134, 384, 576):
+        blocks = format.scale_shape(41, k)
+        codes = torch.randint(-8, 8, (41, k), generator=generator, dtype=torch.int8)
+        zeros = torch.randint(-8, 8, blocks, generator=generator, dtype=torch.int8) * zero_point
+        width = k if block[1] == -1 else block[1]
+        codes[:, ::3] = zeros[torch.arange(41) // block[0]][:, torch.arange(0, k, 3) // width]
+        scale = torch.randn(blocks, generator=generator).half()
+        w = qk.QTensor.from_codes(codes, scale, format, zero_point=zeros if zero_point else None)
+        x = torch.randn(1, k, generator=generator)
+        x[:, ::3] *= 1e8
+        checks.check_product(qk.linear(x.to(device), w.to(device)), x, w, tensor_cores=device == "cuda")
