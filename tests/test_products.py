@@ -207,4 +207,4 @@ def test_one_row_times_4_bit_integers_cancels_nothing(block, zero_point, device)
         w = qk.QTensor.from_codes(codes, scale, format, zero_point=zeros if zero_point else None)
         x = torch.randn(1, k, generator=generator)
         x[:, ::3] *= 1e8
-        checks.check_product(qk.linear(x.to(device), w.to(device)), x, w, tensor_cores=device == "cuda")
+        check_product(qk.linear(x.to(device), w.to(device)), x, w, tensor_cores=device == "cuda")
