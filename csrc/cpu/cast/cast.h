@@ -156,8 +156,10 @@ class CastPlan {
     return {buffer};
   }
 
-  // In a pass that only reads, the hardware's prefetcher alone stalls at every page.
+  // In a pass that only reads, the hardware's prefetcher alone stalls at every page. A rotation fetches
+  // for itself as it goes, which is better.
   void prefetch_after(int64_t row, const Span& span) const {
+    if (cast_.rotate > 1 && !cast_.smooth) return;
     const int64_t size = size_of(cast_.x.dtype),
                   next = (row * cast_.layout.cols + span.first + span.count) * size;
     for (int64_t i = 0; i < span.count * size; i += 64) prefetch(cast_.x.data, next + i);

@@ -1,8 +1,7 @@
 // The fast Walsh-Hadamard transform, on its own and as a step of a cast.
 #pragma once
 
-#include "cpu/runtime/workers.h"
-#include "cpu/simd/rows.h"
+#include "cpu/runtime/elementwise.h"
 
 namespace qk::cpu {
 namespace {
@@ -54,7 +53,11 @@ void rotate(const uint8_t* x, int64_t count, float* out) {
     for (; i + (kVectors - 1) * kLanes < count; i += kVectors * kLanes) {
       F v[kVectors];
       QK_UNROLL
-      for (int j = 0; j < kVectors; ++j) v[j] = load_values(x + (i + j * kLanes) * size_of(kDtype), kDtype);
+      for (int j = 0; j < kVectors; ++j) {
+        const uint8_t* from = x + (i + j * kLanes) * size_of(kDtype);
+        if (j * kLanes * size_of(kDtype) % 64 == 0) prefetch(from, kPrefetchBytes);
+        v[j] = load_values(from, kDtype);
+      }
       butterflies_in_lanes<std::min(kSize, kLanes)>(v);
       butterflies_between<kNear>(v);
       QK_UNROLL
@@ -95,13 +98,11 @@ class HadamardPlan {
 
   void run() const {
     const Dense x = problem_.x;
-    const int64_t size = size_of(x.dtype);
     parallel_for(
         device_, workers_, tasks_, grain_for(kTaskValues), [&](int64_t worker, int64_t begin, int64_t end) {
           for (int64_t first = begin * kTaskValues; first < end * kTaskValues; first += kTaskValues) {
             const int64_t count = std::min(kTaskValues, problem_.count - first);
-            for (int64_t i = 0; i < count * size; i += 64)
-              prefetch(x.data, (first + 4 * kTaskValues) * size + i);
+
             const bool direct = is_buffer(x.dtype, count);
             float* out = direct ? static_cast<float*>(problem_.out) + first : values_[worker];
             rotate(whole_vectors(x, first, count, out), count, problem_.size, out);
