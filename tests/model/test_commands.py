@@ -195,4 +195,4 @@ def test_the_scripts_run(folder, script, arguments, expected, monkeypatch, capsy
 def test_the_accuracy_table_runs(folder, text, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["accuracy.py", str(text), str(text), "--models", str(folder)])
     assert runpy.run_path(str(ROOT / "benchmarks/accuracy.py"))["main"]() == 0
-    assert capsys.readouterr().out.count("of the bound") == 10
+    assert capsys.readouterr().out.count("of the bound") == 14
