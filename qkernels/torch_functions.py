@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qkernels.functional import embedding, linear, quantized_linear
 from qkernels.functional.arguments import autocast_dtype
+from qkernels.layer_input import permuted
 from qkernels.qtensor import QTensor, Transposed
 from qkernels.tensor_like import KERNELS, TensorLike
 
@@ -25,7 +26,7 @@ def _linear(input: Any, weight: Any, bias: Any = None, *, out: Any = None) -> An
     if cast is None:
         return linear(input, weight, bias, out_dtype=dtype)
     return quantized_linear(
-        input,
+        permuted(input, cast.permutation),
         weight,
         bias,
         cast.format,

@@ -17,7 +17,7 @@ from qkernels.formats import FORMATS, Format, as_format, check_rotation
 from qkernels.functional import fake_quantize, quantize, quantized_linear
 from qkernels.functional.arguments import as_size, autocast_dtype, needs_grad
 from qkernels.functional.casts import transformed
-from qkernels.layer_input import LayerInput
+from qkernels.layer_input import LayerInput, checked_permutation, permuted
 from qkernels.nn import inheritance, stored
 from qkernels.nn.float_layers import is_conv1d, is_linear, weight_matrix
 from qkernels.nn.static import check_static, fixed_input
@@ -47,6 +47,7 @@ class Linear(torch.nn.Linear):
             format with zero points then also has the buffer ``input_zero_point``.
         simulate: keep a trainable float weight, and round it and the input on each call.
         rotate: the size of a Hadamard rotation of both the input and the weight, after smoothing.
+        permute: whether the input first becomes ``input[..., permutation]``, by the buffer of that name.
     """
 
     _version = 2  # Of its state_dict. Version 1 had none of the tensors taken over from a float layer.
@@ -54,6 +55,7 @@ class Linear(torch.nn.Linear):
     smooth: Tensor | None
     input_scale: Tensor | None
     input_zero_point: Tensor | None
+    permutation: Tensor | None
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class Linear(torch.nn.Linear):
         static: bool = False,
         simulate: bool = False,
         rotate: int | None = None,
+        permute: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -106,6 +109,11 @@ class Linear(torch.nn.Linear):
         self.register_buffer("smooth", ones((in_features,)) if smooth else None)
         self.register_buffer("input_scale", None)
         self.register_buffer("input_zero_point", None)
+        self.register_buffer("permutation", None)
+        if permute:
+            if simulate:
+                raise ValueError("Linear: a simulated layer cannot permute its input")
+            self.permutation = torch.arange(in_features, dtype=torch.int32, device=device)
         if static:
             check_static(self.input_format)
             assert self.input_format is not None
@@ -128,7 +136,7 @@ class Linear(torch.nn.Linear):
         super().__setstate__(
             {"rotate": None, "_weight_buffers": stored.buffer_names(state["weight_format"].parts), **state}
         )
-        for name in ("input_zero_point", *(() if self.simulate else stored.buffer_names())):
+        for name in ("input_zero_point", "permutation", *(() if self.simulate else stored.buffer_names())):
             self._buffers.setdefault(name, None)
         format = self.weight_format
         for name, dtype in (("weight_data", format.data_dtype), ("weight_scale", format.scale_dtype)):
@@ -199,11 +207,16 @@ class Linear(torch.nn.Linear):
         input_scale: Tensor | float | None = None,
         input_zero_point: Tensor | int | None = None,
         rotate: int | None = None,
+        permutation: Tensor | None = None,
     ) -> Linear:
         """A layer that shares the codes and scales of an ``[out, in]`` QTensor, and the bias.
 
         The options are those of :meth:`from_float`, but apply to the input alone: ``weight`` must already be
         multiplied by ``smooth`` and rotated.
+
+        Args:
+            permutation: the input column that each column of ``weight`` meets, as with GPTQ's activation
+                order. The input is gathered before anything else is done to it.
         """
         if not isinstance(weight, QTensor):
             raise TypeError(f"from_quantized: weight is a {type(weight).__name__}; it must be a QTensor")
@@ -211,7 +224,11 @@ class Linear(torch.nn.Linear):
             raise ValueError(f"from_quantized: weight has shape {tuple(weight.shape)}; it must be [out, in]")
         layer = cls._unfilled(weight, weight.format, input, rotate, simulate=False)
         if weight._input is not None:
-            weight._input.check_repeated("from_quantized", smooth, layer.rotate)
+            weight._input.check_repeated("from_quantized", smooth, layer.rotate, permutation)
+        if permutation is not None:
+            layer.permutation = checked_permutation(
+                "from_quantized", permutation, layer.in_features, weight.device
+            )
         if bias is not None:
             check_float("from_quantized: bias", bias)
             if bias.shape != weight.shape[:1] or bias.device != weight.device:
@@ -291,18 +308,18 @@ class Linear(torch.nn.Linear):
     def weight(self) -> Any:  # type: ignore[override]
         """The stored weight as a :class:`QTensor`; in a simulated layer, the float ``Parameter``.
 
-        ``dequantize()`` and the functions of qkernels see it smoothed and rotated. Torch functions allow for
-        what this layer does to its input, so ``F.linear(x, layer.weight, layer.bias)`` is ``layer(x)``.
+        ``dequantize()`` and the functions of qkernels see it permuted, smoothed and rotated. Torch functions
+        allow for that, so ``F.linear(x, layer.weight, layer.bias)`` is ``layer(x)``.
         """
         if self.simulate:
             return self._parameters["weight"]
         buffers: dict[str, Any] = self._buffers
         format, smooth, rotate = self.input_format, buffers["smooth"], self.rotate
-        if format is None and smooth is None and rotate is None:
+        permutation = buffers["permutation"]
+        if format is None and smooth is None and rotate is None and permutation is None:
             return self._stored_weight()
-        return self._stored_weight(
-            LayerInput(format, buffers["input_scale"], buffers["input_zero_point"], smooth, rotate)
-        )
+        static = buffers["input_scale"], buffers["input_zero_point"]
+        return self._stored_weight(LayerInput(format, *static, smooth, rotate, permutation=permutation))
 
     def _stored_weight(self, input: LayerInput | None = None) -> QTensor:
         # Wrapping the buffers anew costs no more than checking that a cached QTensor still holds them, and
@@ -335,9 +352,10 @@ class Linear(torch.nn.Linear):
                 and not _has_torch_function_variadic(bias, buffers["weight_data"])
             ):
                 dtype = autocast_dtype(input) if _is_any_autocast_enabled() else None
+                x = input if buffers["permutation"] is None else permuted(input, buffers["permutation"])
                 try:
                     result: Tensor = _dispatch_call_boxed(
-                        _LINEAR, input, _READERS[state["_weight_buffers"]](buffers),
+                        _LINEAR, x, _READERS[state["_weight_buffers"]](buffers),
                         state["weight_format"].key, bias, None, dtype, None if format is None else format.key,
                         buffers["input_scale"], buffers["input_zero_point"], smooth, rotate,
                     )  # fmt: skip
@@ -354,7 +372,7 @@ class Linear(torch.nn.Linear):
         if self.simulate:
             return self._simulated(input).to(dtype or input.dtype)
         return quantized_linear(
-            input,
+            permuted(input, buffers["permutation"]),
             self._stored_weight() if type(self) is Linear else self.weight,
             self._parameters["bias"],
             self.input_format,
@@ -413,6 +431,7 @@ class Linear(torch.nn.Linear):
     ) -> None:
         """Refuses another format's codes, which ``copy_`` would take without a word."""
         problem = stored.dtype_mismatch(self, state_dict, prefix)
+        problem = problem or stored.permutation_mismatch(self, state_dict, prefix)
         if problem is None and not self.simulate:
             problem = stored.weight_mismatch(self.weight_format, self.rotate, state_dict, prefix, metadata)
         if problem is not None:
@@ -432,6 +451,7 @@ class Linear(torch.nn.Linear):
             "smooth": self.smooth is not None,
             "static": self.input_scale is not None,
             "simulate": self.simulate,
+            "permute": self.permutation is not None,
         }
         formats = f"{super().extra_repr()}, weight={self.weight_format}, input={self.input_format}"
         formats += "" if self.rotate is None else f", rotate={self.rotate}"

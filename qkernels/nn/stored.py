@@ -16,7 +16,7 @@ def buffer_names(parts: tuple[str, ...] = PART_NAMES) -> tuple[str, ...]:
     return tuple(f"weight_{part}" for part in parts)
 
 
-BUFFERS = (*buffer_names(), "smooth", "input_scale", "input_zero_point")
+BUFFERS = (*buffer_names(), "smooth", "input_scale", "input_zero_point", "permutation")
 # Of the `weight` that save_pretrained writes beside the codes. No float layer can load it.
 PLACEHOLDER_SHAPE = (1,)
 
@@ -72,6 +72,16 @@ def dtype_mismatch(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: s
         if isinstance(given, Tensor) and given.dtype != buffer.dtype:
             return f"{prefix}{name} is {given.dtype}, but this layer stores it as {buffer.dtype}"
     return None
+
+
+def permutation_mismatch(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> str | None:
+    """Codes without their order of columns mean something else, so strict=False does not allow it."""
+    permutes = layer._buffers["permutation"] is not None
+    if f"{prefix}weight_data" not in state_dict or (f"{prefix}permutation" in state_dict) == permutes:
+        return None
+    return (
+        f"{prefix}permutation is {'missing' if permutes else 'given'}, but this layer has permute={permutes}"
+    )
 
 
 def weight_mismatch(
