@@ -23,6 +23,11 @@ class LayerInput(NamedTuple):
     known: bool = True
     permutation: Tensor | None = None
 
+    @property
+    def transforms(self) -> bool:
+        """Whether the stored weight may be permuted, smoothed or rotated."""
+        return not self.known or any(x is not None for x in (self.smooth, self.rotate, self.permutation))
+
     def check_known(self) -> None:
         if not self.known:
             raise ValueError(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Collection
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -29,6 +30,10 @@ _COMMON = {
     "out_features",
     "_abc_impl",
 }
+TABLE_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+_COMMON_TO_TABLES = {*dir(torch.nn.Embedding), *TABLE_OPTIONS, "num_embeddings", "embedding_dim"}
+# All that the forward of a scaled table may name.
+_SCALING = {"super", "forward", "embed_scale", "to", "weight", "dtype"}
 
 
 def has_plain_forward(module: Module, *known: type[Module]) -> bool:
@@ -63,6 +68,32 @@ def computes_its_product(module: Any) -> bool:
     return not bool(((actual - expected).norm(dim=-1) > tolerance * expected.norm(dim=-1)).any())
 
 
+def _only_scales(table: Any) -> bool:
+    """Whether a table's forward just multiplies its rows by ``embed_scale``. It may be on the meta device."""
+    code = getattr(type(table).forward, "__code__", None)
+    if code is None or code.co_argcount != 2 or not {"embed_scale"} <= {*code.co_names} <= _SCALING:
+        return False
+    probe, rows = copy.copy(table), torch.arange(-4.0, 4.0, device="cpu").view(4, 2)
+    scale = rows.new_tensor(3.0) if isinstance(table.embed_scale, torch.Tensor) else 3.0
+    vars(probe).update(weight=rows, embed_scale=scale, padding_idx=None)
+    return torch.equal(probe.forward(torch.arange(4, device="cpu")), 3 * rows)
+
+
+def lookup_obstacle(table: Any) -> str | None:
+    """What a float table does that a quantized one cannot, if anything."""
+    if table.max_norm is not None:
+        return "its max_norm rewrites the table"
+    plain = type(table).forward is torch.nn.Embedding.forward
+    if overrides_calls(table) or not (plain or _only_scales(table)):
+        return f"this {type(table).__name__} has a forward of its own"
+    return None
+
+
+def overrides_calls(module: Module) -> bool:
+    """Whether calling the module runs other code than its class's forward."""
+    return _wraps_calls(module) or "forward" in vars(module)
+
+
 def _wraps_calls(module: Module) -> bool:
     return type(module).__call__ is not Module.__call__
 
@@ -82,6 +113,7 @@ def extras(module: Module) -> dict[str, Any]:
         name: value
         for name, value in found.items()
         if name not in _COMMON
+        and not (name in _COMMON_TO_TABLES and isinstance(module, torch.nn.Embedding))
         and not name.startswith((*computed, "parametrizations", "_old_forward", "_hf_hook"))
     }
 
@@ -92,10 +124,10 @@ def is_property(value: Any) -> bool:
     )
 
 
-def take_extras(layer: Module, module: Module) -> None:
+def take_extras(layer: Module, module: Module, without: Collection[str] = ()) -> None:
     """Gives ``layer`` those of ``module``'s extras whose names are free. Tensors and modules are shared."""
     for name, value in extras(module).items():
-        if hasattr(layer, name):
+        if name in without or hasattr(layer, name):
             continue
         if name in module._buffers:
             layer.register_buffer(name, value, name not in module._non_persistent_buffers_set)

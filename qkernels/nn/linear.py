@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,17 +12,15 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from qkernels import ops
-from qkernels.formats import FORMATS, Format, as_format, check_rotation
+from qkernels.formats import FORMATS, Format
 from qkernels.functional import fake_quantize, quantize, quantized_linear
-from qkernels.functional.arguments import as_size, autocast_dtype, needs_grad
+from qkernels.functional.arguments import autocast_dtype, needs_grad
 from qkernels.functional.casts import transformed
-from qkernels.layer_input import LayerInput, checked_permutation, permuted
+from qkernels.layer_input import LayerInput, permuted
 from qkernels.nn import inheritance, stored
 from qkernels.nn.float_layers import is_conv1d, is_linear, weight_matrix
-from qkernels.nn.static import check_static, fixed_input
-from qkernels.parts import as_bytes, as_dtype
-from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
-from qkernels.read_only import refuse_write
+from qkernels.nn.layer import ProductLayer, check_quantized
+from qkernels.qtensor import QTensor, check_float
 
 _LINEAR: Any = getattr(ops.linear_no_grad, "_handle", None)  # As in ops.call.
 _READERS = {
@@ -32,7 +29,7 @@ _READERS = {
 }
 
 
-class Linear(torch.nn.Linear):
+class Linear(ProductLayer, torch.nn.Linear):  # type: ignore[misc]
     """``input @ weight.T + bias`` with a quantized weight and, optionally, a quantized input.
 
     :meth:`from_float` makes one from a trained layer, and :meth:`from_quantized` from a QTensor. The
@@ -49,13 +46,6 @@ class Linear(torch.nn.Linear):
         rotate: the size of a Hadamard rotation of both the input and the weight, after smoothing.
         permute: whether the input first becomes ``input[..., permutation]``, by the buffer of that name.
     """
-
-    _version = 2  # Of its state_dict. Version 1 had none of the tensors taken over from a float layer.
-
-    smooth: Tensor | None
-    input_scale: Tensor | None
-    input_zero_point: Tensor | None
-    permutation: Tensor | None
 
     def __init__(
         self,
@@ -74,62 +64,11 @@ class Linear(torch.nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         torch.nn.Module.__init__(self)  # torch.nn.Linear's own would allocate a float weight.
-        dtype = torch.get_default_dtype() if dtype is None else dtype
-        check_float_dtype("Linear: dtype", dtype)
-        # Plain ints and bools, since a checkpoint describes the layer in JSON.
-        in_features, out_features = operator.index(in_features), operator.index(out_features)
-        if min(in_features, out_features) < 0:
-            raise ValueError(
-                f"Linear: the sizes are {in_features} and {out_features}; neither may be negative"
-            )
-        self.in_features, self.out_features = in_features, out_features
-        self.weight_format = format = as_format(weight)
-        self.input_format = None if input is None else as_format(input)
-        self.simulate = bool(simulate)
-        if rotate is not None:
-            rotate = as_size("Linear: rotate", rotate)
-            check_rotation("Linear: rotate", rotate, in_features)
-        self.rotate = None if rotate == 1 else rotate
-        self.replaces_conv1d = False
-        self._dtype = dtype
-        self._weight_buffers = stored.buffer_names(format.parts)
-        self._tail = (in_features,) if format.bits < 8 else None
-
-        def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
-
-        def ones(shape: tuple[int, ...]) -> Tensor:
-            return torch.ones(shape, dtype=torch.float32, device=device)
-
-        if simulate:
-            self._parameters["weight"] = torch.nn.Parameter(zeros((out_features, in_features), dtype))
-        else:
-            stored.register_weight(self, format, (out_features, in_features), device)
-        self.register_parameter("bias", torch.nn.Parameter(zeros((out_features,), dtype)) if bias else None)
-        self.register_buffer("smooth", ones((in_features,)) if smooth else None)
-        self.register_buffer("input_scale", None)
-        self.register_buffer("input_zero_point", None)
-        self.register_buffer("permutation", None)
-        if permute:
-            if simulate:
-                raise ValueError("Linear: a simulated layer cannot permute its input")
-            self.permutation = torch.arange(in_features, dtype=torch.int32, device=device)
-        if static:
-            check_static(self.input_format)
-            assert self.input_format is not None
-            self.input_scale = zeros((), torch.uint8) + 127 if self.input_format.scale == "e8m0" else ones(())
-            self.input_zero_point = zeros((), torch.int8) if self.input_format.zero_point else None
-        stored.put_absent_buffers_last(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and not self.simulate:  # As tie_weights does.
-            refuse_write("setting .weight")
-        super().__setattr__(name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Plain pickle cannot load a float8 tensor."""
-        own = {name: as_bytes(buffer) for name, buffer in stored.own_buffers(self).items()}
-        return {**super().__getstate__(), "_buffers": {**self._buffers, **own}}
+        if permute and simulate:
+            raise ValueError("Linear: a simulated layer cannot permute its input")
+        self.simulate, self.replaces_conv1d = bool(simulate), False
+        shape = self._init_weight((out_features, in_features), weight, device, dtype)
+        self._init_product(shape, bias, input, smooth, static, rotate, permute, device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Fills in what a layer pickled by version 0.1 lacks."""
@@ -138,10 +77,6 @@ class Linear(torch.nn.Linear):
         )
         for name in ("input_zero_point", "permutation", *(() if self.simulate else stored.buffer_names())):
             self._buffers.setdefault(name, None)
-        format = self.weight_format
-        for name, dtype in (("weight_data", format.data_dtype), ("weight_scale", format.scale_dtype)):
-            if (buffer := self._buffers.get(name)) is not None and buffer.dtype == torch.uint8:
-                self._buffers[name] = as_dtype(buffer, dtype)
 
     @classmethod
     @torch.inference_mode(False)  # Buffers made in inference mode could only ever be used without gradients.
@@ -181,7 +116,7 @@ class Linear(torch.nn.Linear):
         layer.stand_in_for(module)
         inheritance.take_hooks(layer, module)
         layer.register_parameter("bias", module.bias)  # type: ignore[arg-type]
-        layer._fill_input("from_float", smooth, input_scale, input_zero_point, matrix.device)
+        layer._fill_input("from_float", matrix, smooth, input_scale, input_zero_point)
         if not simulate:
             # Dividing by the reciprocal happens inside the kernel, so no smoothed copy of the weight is made.
             divisor = None if layer.smooth is None else layer.smooth.reciprocal()
@@ -218,28 +153,12 @@ class Linear(torch.nn.Linear):
             permutation: the input column that each column of ``weight`` meets, as with GPTQ's activation
                 order. The input is gathered before anything else is done to it.
         """
-        if not isinstance(weight, QTensor):
-            raise TypeError(f"from_quantized: weight is a {type(weight).__name__}; it must be a QTensor")
-        if weight.ndim != 2:
-            raise ValueError(f"from_quantized: weight has shape {tuple(weight.shape)}; it must be [out, in]")
+        check_quantized(weight, ("out", "in"))
         layer = cls._unfilled(weight, weight.format, input, rotate, simulate=False)
         if weight._input is not None:
             weight._input.check_repeated("from_quantized", smooth, layer.rotate, permutation)
-        if permutation is not None:
-            layer.permutation = checked_permutation(
-                "from_quantized", permutation, layer.in_features, weight.device
-            )
-        if bias is not None:
-            check_float("from_quantized: bias", bias)
-            if bias.shape != weight.shape[:1] or bias.device != weight.device:
-                raise ValueError(
-                    f"from_quantized: bias has shape {tuple(bias.shape)} on {bias.device}; "
-                    f"it must be ({len(weight)},) on {weight.device}"
-                )
-            if not isinstance(bias, torch.nn.Parameter):
-                bias = torch.nn.Parameter(stored.outside_inference(bias.detach()))
-            layer.register_parameter("bias", bias)
-        layer._fill_input("from_quantized", smooth, input_scale, input_zero_point, weight.device)
+        layer._fill_bias("from_quantized", weight, bias)
+        layer._fill_input("from_quantized", weight, smooth, input_scale, input_zero_point, permutation)
         stored.set_weight(layer, weight)
         return layer
 
@@ -262,33 +181,10 @@ class Linear(torch.nn.Linear):
             **options,
         )
 
-    def _fill_input(
-        self,
-        op: str,
-        smooth: Tensor | None,
-        scale: Tensor | float | None,
-        zero_point: Tensor | int | None,
-        device: torch.device,
-    ) -> None:
-        if smooth is not None:
-            check_float(f"{op}: smooth", smooth)
-            if smooth.shape != (self.in_features,) or not bool(((smooth > 0) & smooth.isfinite()).all()):
-                raise ValueError(
-                    f"{op}: smooth must be {self.in_features} positive, finite numbers; it is {smooth}"
-                )
-            self.smooth = smooth.detach().to(device, torch.float32, copy=True)
-        if scale is not None or zero_point is not None:
-            self.input_scale, self.input_zero_point = fixed_input(
-                op, self.input_format, scale, zero_point, device
-            )
-        stored.put_absent_buffers_last(self)
-
     def stand_in_for(self, module: torch.nn.Module) -> None:
         """Takes the mode, the kind and the extras of the layer that this one replaces."""
-        self.training = module.training
         self.replaces_conv1d = module.replaces_conv1d if isinstance(module, Linear) else is_conv1d(module)
-        inheritance.take_extras(self, module)
-        stored.put_absent_buffers_last(self)
+        super().stand_in_for(module)
 
     def frozen(self) -> Linear:
         """The real layer that this one simulates, or this one if it is real."""
@@ -320,17 +216,6 @@ class Linear(torch.nn.Linear):
             return self._stored_weight()
         static = buffers["input_scale"], buffers["input_zero_point"]
         return self._stored_weight(LayerInput(format, *static, smooth, rotate, permutation=permutation))
-
-    def _stored_weight(self, input: LayerInput | None = None) -> QTensor:
-        # Wrapping the buffers anew costs no more than checking that a cached QTensor still holds them, and
-        # stays right whoever replaces them: .to(), load_state_dict(assign=True), export or functional_call.
-        parts: Any = tuple(map(self._buffers.get, self._weight_buffers))
-        return wrap(parts, self.weight_format, self._dtype, self._tail, input, True)
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes in this layer's weight, scales and bias."""
-        return sum(tensor.nbytes for tensor in (*self.parameters(), *self.buffers()))
 
     def forward(self, input: Tensor) -> Tensor:
         # Generating text evicts Python from the cache between layers, and every lookup or check then costs
@@ -398,61 +283,3 @@ class Linear(torch.nn.Linear):
             x = fake_quantize(x, self.input_format, scale=self.input_scale, zero_point=self.input_zero_point)
         bias = None if self.bias is None else self.bias.float()
         return torch.nn.functional.linear(x, fake_quantize(weight, self.weight_format), bias)
-
-    def reset_parameters(self) -> None:
-        if not self.simulate:
-            raise RuntimeError("a quantized weight cannot be initialised; do that before quantizing it")
-        super().reset_parameters()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        """Lets ``.half()`` and its kin move the codes and scales, but not cast them."""
-        protected = {id(buffer) for buffer in stored.own_buffers(self).values()}
-
-        def apply(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return (
-                tensor.to(result.device)
-                if id(tensor) in protected and result.dtype != tensor.dtype
-                else result
-            )
-
-        if not self.simulate:
-            self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
-        return super()._apply(apply, recurse)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self.simulate and hasattr(destination, "_metadata"):
-            notes = stored.weight_notes(self.weight_format, self.rotate)
-            destination._metadata.setdefault(prefix[:-1], {}).update(notes)
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
-    ) -> None:
-        """Refuses another format's codes, which ``copy_`` would take without a word."""
-        problem = stored.dtype_mismatch(self, state_dict, prefix)
-        problem = problem or stored.permutation_mismatch(self, state_dict, prefix)
-        if problem is None and not self.simulate:
-            problem = stored.weight_mismatch(self.weight_format, self.rotate, state_dict, prefix, metadata)
-        if problem is not None:
-            args[-1].append(problem)
-            return
-        if (
-            not self.simulate
-            and getattr(state_dict.get(f"{prefix}weight"), "shape", None) == stored.PLACEHOLDER_SHAPE
-        ):
-            del state_dict[f"{prefix}weight"]  # From load_state_dict's own copy.
-        if metadata.get("version", 1) < 2:
-            stored.add_extras(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-
-    def extra_repr(self) -> str:
-        flags = {
-            "smooth": self.smooth is not None,
-            "static": self.input_scale is not None,
-            "simulate": self.simulate,
-            "permute": self.permutation is not None,
-        }
-        formats = f"{super().extra_repr()}, weight={self.weight_format}, input={self.input_format}"
-        formats += "" if self.rotate is None else f", rotate={self.rotate}"
-        return formats + "".join(f", {name}=True" for name, on in flags.items() if on)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from qkernels.formats import Format
 from qkernels.parts import PART_NAMES, part_layouts
@@ -20,6 +23,27 @@ BUFFERS = (*buffer_names(), "smooth", "input_scale", "input_zero_point", "permut
 # Of the `weight` that save_pretrained writes beside the codes. No float layer can load it.
 PLACEHOLDER_SHAPE = (1,)
 
+_results = WeakIdKeyDictionary()
+
+
+def once(function: Callable[[Tensor], Tensor], tensor: Tensor, key: object = None) -> Tensor:
+    """``function(tensor)``, or what the last call with this tensor and key gave, if that is still in use.
+
+    Layers are moved and copied one at a time. This way, those that shared a buffer share the result.
+    """
+    key = function if key is None else key
+    last_key, last = _results.get(tensor, (None, None))
+    if last_key is not key or (result := last()) is None:
+        result = function(tensor)
+        if result is not tensor:
+            _results[tensor] = key, weakref.ref(result)
+    return result
+
+
+def drop_placeholder(state_dict: dict[str, Any], name: str) -> None:
+    if getattr(state_dict.get(name), "shape", None) == PLACEHOLDER_SHAPE:
+        del state_dict[name]  # From load_state_dict's own copy.
+
 
 def own_buffers(layer: torch.nn.Module) -> dict[str, Tensor]:
     """The buffers that the kernels read, without any that the layer took over from a float one."""
@@ -28,7 +52,7 @@ def own_buffers(layer: torch.nn.Module) -> dict[str, Tensor]:
 
 def register_weight(layer: torch.nn.Module, format: Format, shape: tuple[int, ...], device: Any) -> None:
     """Adds the buffers of a weight of zeros. That of a part which the format lacks is None."""
-    layouts = part_layouts(format, shape)
+    layouts = part_layouts(format, shape, batched=len(shape) == 3)
     for part, name in zip(PART_NAMES, buffer_names(), strict=True):
         layer.register_buffer(name, None)
         if part in layouts:
@@ -50,8 +74,10 @@ def outside_inference(tensor: Tensor) -> Tensor:
 def set_weight(layer: torch.nn.Module, weight: QTensor) -> None:
     for name, part in zip(buffer_names(weight.format.parts), weight.parts, strict=True):
         # A strided part would be copied on every call. The shape can differ only for a global scale.
-        part = part.detach().reshape(getattr(layer, name).shape).contiguous()
-        setattr(layer, name, outside_inference(part))
+        shape = getattr(layer, name).shape
+        if type(part) is not Tensor or part.requires_grad or part.shape != shape:
+            part = part.detach().reshape(shape)
+        setattr(layer, name, outside_inference(part.contiguous()))  # The same tensor, where it can be.
 
 
 def add_extras(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
@@ -76,7 +102,7 @@ def dtype_mismatch(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: s
 
 def permutation_mismatch(layer: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> str | None:
     """Codes without their order of columns mean something else, so strict=False does not allow it."""
-    permutes = layer._buffers["permutation"] is not None
+    permutes = layer._buffers.get("permutation") is not None
     if f"{prefix}weight_data" not in state_dict or (f"{prefix}permutation" in state_dict) == permutes:
         return None
     return (

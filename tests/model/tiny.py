@@ -43,7 +43,12 @@ def transformer(kind, seed=0, **changes):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     text = dict(sizes, vocab_size=VOCABULARY, max_position_embeddings=64, bos_token_id=0, eos_token_id=0)
     decoder = dict(text, intermediate_size=128, num_key_value_heads=2, head_dim=16, tie_word_embeddings=True)
+    mixture = dict(decoder, num_experts_per_tok=2, num_local_experts=4)
     name, config = {
+        "mixtral": ("MixtralForCausalLM", mixture),
+        "gpt_oss": ("GptOssForCausalLM", dict(mixture, intermediate_size=64)),
+        "llama4": ("Llama4ForCausalLM", dict(mixture, intermediate_size_mlp=128, pad_token_id=0)),
+        "gemma3": ("Gemma3ForCausalLM", decoder),
         "gpt2": ("GPT2LMHeadModel", text),
         "llama": ("LlamaForCausalLM", decoder),
         "gemma": ("GemmaForCausalLM", decoder),
