@@ -20,6 +20,7 @@ from qkernels.functional import (
 )
 from qkernels.io.checkpoint import load, save
 from qkernels.io.export import export_compressed_tensors
+from qkernels.model.dequantize import dequantize_model
 from qkernels.model.report import Report
 from qkernels.qtensor import QTensor
 
@@ -32,6 +33,7 @@ __all__ = [
     "Report",
     "cat",
     "compat",
+    "dequantize_model",
     "embedding",
     "export_compressed_tensors",
     "fake_quantize",

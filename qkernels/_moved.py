@@ -15,13 +15,17 @@ _MODULES = {
     "model.files": "io.files",
     "model.smooth": "algorithms.smoothing",
 }
-_NAMES = {("extension.recipe", "Recipe"): "BuildRecipe"}
+_NAMES = {
+    "extension.recipe.Recipe": "extension.recipe.BuildRecipe",
+    "model.layers.Site": "model.finding.Site",
+    "model.layers.find_layers": "model.finding.find_layers",
+}
 
 for old, new in _MODULES.items():
     parent, _, child = f"qkernels.{old}".rpartition(".")
     sys.modules[f"{parent}.{child}"] = module = import_module(f"qkernels.{new}")
     setattr(import_module(parent), child, module)
 
-for (path, old), new in _NAMES.items():
-    module = import_module(f"qkernels.{path}")
-    setattr(module, old, getattr(module, new))
+for old, new in _NAMES.items():
+    (path, _, name), (new_path, _, new_name) = (f"qkernels.{full}".rpartition(".") for full in (old, new))
+    setattr(import_module(path), name, getattr(import_module(new_path), new_name))

@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
+from qkernels.algorithms import nearest
 from qkernels.algorithms.recipe import Recipe, checked_recipe, needs_data
-from qkernels.algorithms.smoothing import Tuner
+from qkernels.algorithms.smoothing import Choice, Tuner
 from qkernels.algorithms.statistics import Observation, observe
-from qkernels.formats import Format
+from qkernels.formats import Format, as_format
 from qkernels.model import layers
+from qkernels.model.finding import Site, find_layers
 from qkernels.model.language import model_bytes
 from qkernels.model.report import LayerReport, Report
-from qkernels.model.spared import QuantizeIfSaved
-from qkernels.nn import Linear
+from qkernels.model.spared import QuantizeIfSaved, float_experts_if_saved
+from qkernels.nn import Experts, Linear, QuantizedLayer, is_linear, stored
 
 DEFAULT_SKIP = (layers.HEAD,)
 
@@ -41,7 +43,7 @@ def _check_observation(observation: Observation, recipe: Recipe) -> None:
 
 
 def _warn_if_mostly_float(model: torch.nn.Module, before: int) -> None:
-    others = [module for module in model.modules() if not isinstance(module, Linear)]
+    others = [module for module in model.modules() if not isinstance(module, QuantizedLayer)]
     left = layers.nbytes(tensor for module in others for tensor in module.parameters(recurse=False))
     if left > before / 2:
         warnings.warn(
@@ -60,8 +62,9 @@ def quantize_model(
     static: bool = False,
     simulate: bool = False,
     skip: str | Iterable[str] = DEFAULT_SKIP,
+    embedding: Format | str | None = None,
 ) -> Report:
-    """Replaces the model's linear layers with :class:`qkernels.nn.Linear`, in place.
+    """Replaces the model's linear layers and experts with those of :mod:`qkernels.nn`, in place.
 
     Every layer is checked and tried before the first is replaced, so a refusal leaves the model as it was.
     From then on, Ctrl-C waits for the last layer.
@@ -77,6 +80,8 @@ def quantize_model(
         simulate: keep the float weights, trainable, and round on each call.
         skip: modules to leave alone, by glob patterns that match whole parts of their dotted names.
             ``"lm_head"`` also stands for output embeddings of any other name.
+        embedding: the format of ``torch.nn.Embedding`` tables, or None to leave them as floats. A head that
+            is tied to one shares its codes, even with ``"lm_head"`` in ``skip``, and is not smoothed.
 
     Returns:
         What was done to each layer, and what was skipped and why. It prints as a table.
@@ -93,13 +98,18 @@ def quantize_model(
             f"quantize_model: calibrate is a {type(calibrate).__name__} that cannot be run; it must be a "
             "plain function such as `lambda model: model(batch)`"
         )
+    table_format = None if embedding is None else as_format(embedding)
+    if table_format is not None and simulate:
+        raise ValueError("quantize_model: an embedding cannot be simulated; quantize it after freeze")
     skip = _checked_skip(model, skip)
-    sites, skipped = layers.find_layers(model, skip)
+    sites, skipped = found = find_layers(model, skip, tables=table_format is not None, simulate=simulate)
     before = model_bytes(model)
 
     def allow_for_spared() -> None:
-        if spared := layers.spared_sites(model, skip):
-            hook = QuantizeIfSaved(spared, recipe.weight, recipe.input, bool(simulate))
+        if any(isinstance(module, Experts) for module in model.modules()):
+            model.register_load_state_dict_pre_hook(float_experts_if_saved)
+        if found.spared:
+            hook = QuantizeIfSaved(found.spared, recipe.weight, recipe.input, bool(simulate))
             model.register_load_state_dict_pre_hook(hook)
 
     if not sites:
@@ -108,45 +118,69 @@ def quantize_model(
         warnings.warn(f"quantize_model: no layer was quantized{reasons}", stacklevel=2)
         return Report((), skipped, before, before)
 
-    observations = {} if calibrate is None else observe(model, [site.name for site in sites], calibrate)
+    def recipe_of(site: Site) -> Recipe:
+        if site.table is None or table_format is None:
+            return recipe
+        return recipe._replace(weight=table_format, smooth=None)
+
+    linear = {site.name: site for site in sites if is_linear(model.get_submodule(site.name))}
+    observations = {} if calibrate is None else observe(model, list(linear), calibrate)
     for name, observation in observations.items():
         with layers.naming(name):
-            _check_observation(observation, recipe)
+            _check_observation(observation, recipe_of(linear[name]))
 
-    def tuner(site: layers.Site) -> Tuner:
-        return Tuner(model.get_submodule(site.name), recipe, observations.get(site.name))
+    def tuner(site: Site) -> Tuner:
+        return Tuner(model.get_submodule(site.name), recipe_of(site), observations.get(site.name))
 
     # The trials are thrown away and the winners built again: keeping them would hold a second, smaller model.
     choices = []
     for site in layers.progress(sites, "Searching" if smooth == "auto" else "Measuring"):
         with layers.naming(site.name):
-            choices.append(tuner(site).choose())
+            if site.name in linear:
+                choices.append(tuner(site).choose())
+            else:
+                choices.append((Choice(None), nearest.error(model.get_submodule(site.name), recipe_of(site))))
 
     rows: dict[int, LayerReport] = {}
 
-    def convert(index: int) -> Linear:
+    def convert(index: int) -> torch.nn.Module:
         site, (choice, error) = sites[index], choices[index]
-        source = tuner(site)
-        layer = source.build(choice, bool(simulate))
-        input_amax = None if source.observation is None else source.observation.amax
-        factors = source.factors(choice)
+        module: Any = model.get_submodule(site.name)
+        layer: Any
+        input_amax = factors = None
+        if site.name in linear:
+            source = tuner(site)
+            layer, factors = source.build(choice, bool(simulate)), source.factors(choice)
+            input_amax = None if source.observation is None else source.observation.amax
+        else:
+            layer = nearest.build(module, recipe_of(site))
+        size, float_size = layer.nbytes, model_bytes(module)
+        shares = None if site.table == site.name else site.table
+        if shares is not None:
+            first: Any = model.get_submodule(shares)
+            stored.set_weight(layer, first.weight)
+            size, float_size = size - layer.weight.nbytes, float_size - module.weight.nbytes
         rows[index] = LayerReport(
             name=site.name,
-            weight=recipe.weight,
-            input=recipe.input,
+            weight=recipe_of(site).weight,
+            input=None if isinstance(layer, torch.nn.Embedding) else recipe.input,
             alpha=choice.alpha,
-            clip=choice.clip if static else None,
+            clip=choice.clip if static and site.name in linear else None,
             error=error,
-            bytes=layer.nbytes,
-            float_bytes=sum(parameter.nbytes for parameter in source.module.parameters()),
-            untied_from=None if layer.weight is source.module.weight else site.tied_to,
+            bytes=size,
+            float_bytes=float_size,
+            untied_from=site.tied_to
+            if site.tied_to and not site.table and layer.weight is not module.weight
+            else None,
             input_amax=input_amax,
             smoothed_amax=input_amax if input_amax is None or factors is None else input_amax / factors,
+            shares=shares,
         )
         return layer
 
     remedy = "to finish, call quantize_model again with the same arguments"
-    if needs_data(recipe):  # A second call would calibrate on the outputs of the quantized layers.
+    # A second call would calibrate on the outputs of the quantized layers, or miss a tie to one.
+    if needs_data(recipe) or table_format is not None:
         remedy = "load the float model again, and call quantize_model on that"
     layers.replace_all(model, [site.names for site in sites], convert, remedy)
     allow_for_spared()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -12,12 +12,13 @@ from typing import Any, BinaryIO, TypeVar
 import torch
 from torch import Tensor
 
-from qkernels.io import description, files
+from qkernels.io import description, files, pretrained
 from qkernels.io.description import Contents, LayerSpec, Weights
 from qkernels.io.files import Slot
+from qkernels.io.fitting import device_of, misfit, new_layers
 from qkernels.io.reading import Reader
 from qkernels.model import layers
-from qkernels.nn import Linear, is_linear, stored, weight_matrix
+from qkernels.nn import QuantizedLayer, stored
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -52,7 +53,7 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
     for prefix, module in model.named_modules(remove_duplicate=False):
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
             raise ValueError(f"save: module {prefix!r} has extra state, and a checkpoint holds only tensors")
-        if isinstance(module, Linear):
+        if isinstance(module, QuantizedLayer):
             with layers.naming(prefix):
                 specs[prefix] = LayerSpec.of(module)
         for name, slot in files.slots(prefix, module).items():
@@ -64,6 +65,7 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
             if not slot.persistent:
                 optional.append(name)
     contents = Contents(specs, aliases, optional, model.training)
+    notes = pretrained.architecture(model)
 
     directory = Path(directory)
     with files.locked(directory):
@@ -77,7 +79,7 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
                 weights = Weights(f"qkernels-{digest[:16]}.safetensors", unnamed.stat().st_size, digest)
                 ours.add(weights.file)
                 unnamed.rename(staging / weights.file)
-                description.write(staging / description.FILE, weights, contents)
+                description.write(staging / description.FILE, weights, contents, notes)
         finally:
             # The old weights or, after a failure, the new ones. If it cannot be told which, both stay.
             in_use = _weights_in_use(directory)
@@ -86,63 +88,54 @@ def save(model: torch.nn.Module, directory: str | os.PathLike[str]) -> None:
                     (directory / name).unlink(missing_ok=True)
 
 
-def _misfit(problem: str) -> ValueError:
-    return ValueError(f"load: the checkpoint does not fit this model: {problem}")
-
-
 def _some(names: Iterable[str]) -> str:
     first, *rest = sorted(names)
     return f"{first!r} and {len(rest)} more" if rest else repr(first)
 
 
-def _new_layers(model: torch.nn.Module, specs: dict[str, LayerSpec]) -> dict[torch.nn.Module, Linear]:
-    """For each of the model's layers that the checkpoint quantizes, its replacement on the meta device."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    new = {}
-    for name, spec in specs.items():
-        module: Any = modules.get(name)
-        if module is None or not is_linear(module):
-            raise _misfit(f"the model has no linear layer {name!r}")
-        found = (*weight_matrix(module).shape, module.bias is not None)
-        saved = (spec.out_features, spec.in_features, spec.bias)
-        if found != saved:
-            raise _misfit(f"layer {name!r} has (outputs, inputs, bias) = {found}, but was saved with {saved}")
-        with layers.naming(name):
-            layer = spec.meta_layer()
-        layer.stand_in_for(module)
-        for attribute, parameter in layer.named_parameters(recurse=False):
-            parameter.requires_grad_(getattr(getattr(module, attribute), "requires_grad", True))
-        new[module] = layer
-    for name, module in modules.items():
-        if module in new and specs.get(name) != LayerSpec.of(new[module]):
-            raise _misfit(f"the model uses layer {name!r} twice, but it was saved as two different layers")
-    return new
+def _future_modules(
+    module: torch.nn.Module,
+    new: dict[torch.nn.Module, torch.nn.Module],
+    prefix: str = "",
+    device: torch.device | None = None,
+) -> Iterator[tuple[str, torch.nn.Module, torch.device | None]]:
+    """The loaded model's modules by name. Those of a new layer come with the old one's device."""
+    if module in new:
+        module, device = new[module], device_of(prefix, module)
+    yield prefix, module, device
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _future_modules(child, new, f"{prefix}.{name}" if prefix else name, device)
 
 
 def _targets(
-    model: torch.nn.Module, new: dict[torch.nn.Module, Linear]
+    model: torch.nn.Module, new: dict[torch.nn.Module, torch.nn.Module]
 ) -> tuple[dict[str, Slot], dict[str, torch.device]]:
     """The slots that the loaded model will have, and the device for each."""
     slots, devices = {}, {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
+    for prefix, module, device in _future_modules(model, new):
         for attribute, value in vars(module).items():
             if isinstance(value, Tensor) and value.is_meta:
                 raise ValueError(
                     f"load: {attribute!r} of module {prefix!r} is on the meta device, and no checkpoint "
                     "can fill it, since it is neither a parameter nor a buffer"
                 )
-        for name, slot in files.slots(prefix, new.get(module, module)).items():
-            present: Any = module.weight if module in new else slot.tensor
-            if layers.is_sharded(present):
+        for name, slot in files.slots(prefix, module).items():
+            if layers.is_sharded(slot.tensor):
                 raise ValueError(f"load: {name!r} is sharded; load first, then shard")
             slots[name] = slot
-            devices[name] = torch.device("cpu") if present.device.type == "meta" else present.device
+            present = device or slot.tensor.device
+            devices[name] = torch.device("cpu") if present.type == "meta" else present
     return slots, devices
 
 
 def _is_extra(slot: Slot) -> bool:
     """Whether a quantized layer took this over from its float one. Version 0.1 dropped such tensors."""
-    return isinstance(slot.module, Linear) and slot.attribute not in ("weight", "bias", *stored.BUFFERS)
+    return isinstance(slot.module, QuantizedLayer) and slot.attribute not in (
+        "weight",
+        "bias",
+        *stored.BUFFERS,
+    )
 
 
 def _sources(
@@ -150,7 +143,7 @@ def _sources(
 ) -> dict[str, str]:
     """For each slot to be filled, the name of its tensor in the file."""
     if extra := {*shapes, *contents.aliases} - {*slots, *contents.optional}:
-        raise _misfit(f"the model has no {_some(extra)}")
+        raise misfit(f"the model has no {_some(extra)}")
     sources, missing = {}, []
     filled: dict[tuple[torch.nn.Module, str], str] = {}
     for name, slot in slots.items():
@@ -159,29 +152,29 @@ def _sources(
         if shapes.get(source) == shape:
             sources[name] = source
             if filled.setdefault((slot.module, slot.attribute), source) != source:
-                raise _misfit(f"the model uses the module of {name!r} twice, but it was saved as two")
+                raise misfit(f"the model uses the module of {name!r} twice, but it was saved as two")
         elif not slot.persistent and not slot.tensor.is_meta:
             continue  # A cache of another length, or one that the model's code has gained since.
         elif source in shapes:
-            raise _misfit(f"{name!r} has shape {shape}, but was saved with {shapes[source]}")
+            raise misfit(f"{name!r} has shape {shape}, but was saved with {shapes[source]}")
         elif not _is_extra(slot):
             missing.append(name)
     if missing:
-        raise _misfit(f"the checkpoint has no {_some(missing)}")
+        raise misfit(f"the checkpoint has no {_some(missing)}")
     return sources
 
 
 def _check_dtype(name: str, slot: Slot, saved: torch.dtype) -> None:
     """Plain floats take the precision that they were saved in. Codes, scales and the rest must match."""
     wanted = slot.tensor.dtype
-    if isinstance(slot.module, Linear) and slot.attribute in ("weight", "bias"):
+    if isinstance(slot.module, QuantizedLayer) and slot.attribute in ("weight", "bias"):
         fits = saved in description.DTYPES.values()
-    elif isinstance(slot.module, Linear) and not _is_extra(slot):
+    elif isinstance(slot.module, QuantizedLayer) and not _is_extra(slot):
         fits = saved == wanted
     else:
         fits = saved == wanted or (saved in _CASTABLE and wanted in _CASTABLE)
     if not fits:
-        raise _misfit(f"{name!r} is {wanted}, but was saved as {saved}")
+        raise misfit(f"{name!r} is {wanted}, but was saved as {saved}")
 
 
 def _open(directory: Path) -> tuple[BinaryIO, Weights, Contents]:
@@ -245,7 +238,7 @@ def load(float_model: Model, directory: str | os.PathLike[str]) -> Model:
     layers.check_model("load", float_model)
     file, weights, contents = _open(Path(directory))
     with file:
-        new = _new_layers(float_model, contents.layers)
+        new = new_layers(float_model, contents.layers)
         slots, devices = _targets(float_model, new)
         tensors = _read_tensors(file, weights, contents, slots, devices)
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from qkernels.formats import Format
-from qkernels.nn import Linear
+from qkernels.nn import Embedding, GroupedLinear, Linear, QuantizedLayer, stored
 
 FILE = "qkernels.json"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 64 * 2**20
 WEIGHTS_FILE = re.compile(r"qkernels-[0-9a-f]{16}\.safetensors")
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -27,8 +27,8 @@ DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.
 # All that version 1 can hold. Its readers would call any other element or scale damage.
 _FIRST_ELEMENTS = ("int8", "int4", "nf4", "e4m3", "e5m2", "e3m2", "e2m3", "e2m1")
 _FIRST_SCALES = ("fp32", "e8m0", "e4m3")
-# Keys that version 2 adds, and what their absence means. Readers of version 1 would ignore them.
-_ADDED_KEYS = {"zero_point": False, "rotate": None}
+# Keys that versions 2 and 3 add, and what their absence means. Earlier readers would ignore them.
+_ADDED_KEYS = {"zero_point": False, "rotate": None, "permute": False, "experts": None, "table": False}
 
 
 def _field(record: Any, name: str, kind: type) -> Any:
@@ -62,7 +62,12 @@ def _is_in_version_1(format: Format | None) -> bool:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """All that a quantized layer is, but for its tensors."""
+    """All that a quantized layer is, but for its tensors.
+
+    Attributes:
+        experts: how many matrices a GroupedLinear has.
+        table: whether it is an Embedding, of ``out_features`` rows.
+    """
 
     in_features: int
     out_features: int
@@ -74,23 +79,31 @@ class LayerSpec:
     static: bool
     simulate: bool
     rotate: int | None = None
+    permute: bool = False
+    experts: int | None = None
+    table: bool = False
 
     @classmethod
-    def of(cls, layer: Linear) -> LayerSpec:
+    def of(cls, layer: QuantizedLayer) -> LayerSpec:
         dtype = str(layer.weight.dtype).removeprefix("torch.")
         if dtype not in DTYPES:
             raise ValueError(f"it is {dtype}; it must be one of {', '.join(DTYPES)}")
+        *batch, rows, cols = layer.weight.shape
+        held = stored.own_buffers(layer)
         return cls(
-            in_features=layer.in_features,
-            out_features=layer.out_features,
-            bias=layer.bias is not None,
+            in_features=cols,
+            out_features=rows,
+            bias=layer._parameters.get("bias") is not None,
             dtype=dtype,
             weight=layer.weight_format,
             input=layer.input_format,
-            smooth=layer.smooth is not None,
-            static=layer.input_scale is not None,
+            smooth="smooth" in held,
+            static="input_scale" in held,
             simulate=layer.simulate,
             rotate=layer.rotate,
+            permute="permutation" in held,
+            experts=batch[0] if batch else None,
+            table=isinstance(layer, Embedding),
         )
 
     @classmethod
@@ -100,7 +113,8 @@ class LayerSpec:
             raise ValueError(f"'dtype' is {reprlib.repr(dtype)}, not one of {', '.join(DTYPES)}")
         return cls(
             dtype=dtype,
-            rotate=_added_field(record, "rotate", int),
+            **{name: _added_field(record, name, int) for name in ("rotate", "experts")},
+            **{name: _added_field(record, name, bool) for name in ("permute", "table")},
             weight=_format(_field(record, "weight", dict)),
             input=None if record.get("input", {}) is None else _format(_field(record, "input", dict)),
             **{name: _field(record, name, int) for name in ("in_features", "out_features")},
@@ -109,11 +123,29 @@ class LayerSpec:
 
     @property
     def version(self) -> int:
+        if self.permute or self.table or self.experts is not None:
+            return 3
         return 1 if self.rotate is None and all(map(_is_in_version_1, (self.weight, self.input))) else 2
 
-    def meta_layer(self) -> Linear:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's."""
+        return (*(() if self.experts is None else (self.experts,)), self.out_features, self.in_features)
+
+    def to_record(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=_record)
+
+    def meta_layer(self) -> QuantizedLayer:
         """A layer whose tensors have the right shapes and dtypes, and no memory."""
-        return Linear(**{**vars(self), "dtype": DTYPES[self.dtype]}, device="meta")
+        options = {**vars(self), "dtype": DTYPES[self.dtype], "device": "meta"}
+        experts, table = options.pop("experts"), options.pop("table")
+        if table:
+            needed = {name: options[name] for name in ("weight", "dtype", "device")}
+            return Embedding(self.out_features, self.in_features, **needed)
+        if experts is None:
+            return Linear(**options)
+        del options["simulate"]
+        return GroupedLinear(experts, **options)
 
 
 @dataclass(frozen=True)
@@ -170,9 +202,9 @@ class Weights:
     sha256: str
 
 
-def write(path: Path, weights: Weights, contents: Contents) -> None:
+def write(path: Path, weights: Weights, contents: Contents, notes: dict[str, Any] | None = None) -> None:
     record = {"format": "qkernels", "version": contents.version, "weights": asdict(weights)}
-    data = (json.dumps(record | contents.to_record(), indent=1) + "\n").encode()
+    data = (json.dumps(record | contents.to_record() | (notes or {}), indent=1) + "\n").encode()
     if len(data) > MAX_BYTES:
         raise ValueError(f"the description of {len(contents.layers)} layers exceeds {MAX_BYTES} bytes")
     path.write_bytes(data)

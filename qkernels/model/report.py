@@ -53,6 +53,7 @@ class LayerReport:
         untied_from: the module that shared this layer's weight, and no longer does.
         input_amax: each input channel's largest magnitude in calibration; None if the layer saw no data.
         smoothed_amax: the same after smoothing.
+        shares: the earlier layer whose codes this one shares. Only that one counts their bytes.
     """
 
     name: str
@@ -66,6 +67,7 @@ class LayerReport:
     untied_from: str | None
     input_amax: Tensor | None = field(repr=False, compare=False)
     smoothed_amax: Tensor | None = field(repr=False, compare=False)
+    shares: str | None = None
 
 
 def _outlier_ratio(amax: Tensor) -> float:
@@ -121,11 +123,18 @@ class Report:
         ]
         lines = [table(rows, "<<<>>>>")] if self.layers else []
         if any(layer.input_amax is None for layer in self.layers):
-            lines.append("* Measured on Gaussian noise: the layer saw no calibration data.")
+            lines.append(
+                "* Measured on Gaussian noise, or on a table's rows: the layer saw no calibration data."
+            )
         lines += [
             f"untied {layer.name}: it no longer shares the weight of {layer.untied_from}"
             for layer in self.layers
             if layer.untied_from is not None
+        ]
+        lines += [
+            f"tied {layer.name}: it shares the codes of {layer.shares}"
+            for layer in self.layers
+            if layer.shares
         ]
         lines += [
             f"skipped {name or '(the model itself)'}: {reason}" for name, reason in self.skipped.items()

@@ -1,4 +1,4 @@
-"""Opening a state_dict from version 0.1, which quantized some layers that are now left float."""
+"""Opening a state_dict from an earlier release, which chose other layers to quantize."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import torch
 
 from qkernels.formats import Format
 from qkernels.model import layers
-from qkernels.nn import Linear, is_linear
+from qkernels.nn import Experts, Linear, is_linear
+from qkernels.nn.dequantized import float_form
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,22 @@ class QuantizeIfSaved:
                 layer = Linear.from_float(module, self.weight, self.input, simulate=self.simulate, **given)
                 layers.replace(model, names, layer)
                 layers.adapt(model)
+
+
+def float_experts_if_saved(
+    model: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any
+) -> None:
+    """A hook for ``load_state_dict``, since experts used to stay float. Pickled models name it."""
+    for module, names in layers.names_by_module(model).items():
+        if (
+            isinstance(module, Experts)
+            and getattr(state_dict.get(f"{prefix}{names[0]}.down_proj"), "ndim", 0) == 3
+        ):
+            layers.replace(model, names, float_form(module))
+
+
+def remove_hooks(model: torch.nn.Module) -> None:
+    for key, wrapped in list(model._load_state_dict_pre_hooks.items()):
+        hook = getattr(wrapped, "hook", None)
+        if hook is float_experts_if_saved or isinstance(hook, QuantizeIfSaved):
+            del model._load_state_dict_pre_hooks[key]

@@ -17,7 +17,7 @@ from qkernels.qtensor import QTensor, check_float
 _IDS = (torch.int64, torch.int32)
 
 
-class Embedding(QuantizedLayer, torch.nn.Embedding):  # type: ignore[misc]
+class Embedding(QuantizedLayer, torch.nn.Embedding):  # type: ignore[misc, override]
     """A table that dequantizes only the rows that are looked up.
 
     :meth:`from_float` makes one from a trained table, and :meth:`from_quantized` from a QTensor. The

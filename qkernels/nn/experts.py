@@ -120,7 +120,7 @@ class Experts(torch.nn.Module):
         return (y * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name in self._layout.shapes:
+        for name in EXPERT_PARAMETERS:
             stored.drop_placeholder(state_dict, prefix + name)
         super()._load_from_state_dict(state_dict, prefix, *args)
 

@@ -1,4 +1,4 @@
-"""The float layers that can be quantized: torch's ``Linear``, GPT-2's ``Conv1D`` and transformers' experts."""
+"""The float layers that can be quantized: ``Linear``, GPT-2's ``Conv1D`` and transformers' experts."""
 
 from __future__ import annotations
 

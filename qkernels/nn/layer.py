@@ -1,4 +1,4 @@
-"""What the quantized layers share: a weight kept as buffers, and how it is moved, copied, saved and loaded."""
+"""What the quantized layers share: a weight kept as buffers, and how it is moved, copied and stored."""
 
 from __future__ import annotations
 
@@ -262,6 +262,17 @@ def _checked_smooth(op: str, smooth: Tensor, cols: int, device: torch.device) ->
     if smooth.shape != (cols,) or not bool(((smooth > 0) & smooth.isfinite()).all()):
         raise ValueError(f"{op}: smooth must be {cols} positive, finite numbers; it is {smooth}")
     return smooth.detach().to(device, torch.float32, copy=True)
+
+
+def check_rounded(weight: Tensor, rounded: QTensor) -> None:
+    """Refuses a float weight whose codes would give NaN."""
+    if not all(bool(end.isfinite()) for end in (weight.amin(), weight.amax())):
+        raise ValueError("its weight holds NaN or Inf")
+    if rounded.scale.element_size() == 2 and bool(rounded.scale.isnan().any()):
+        raise ValueError(
+            "its weights are too large for 16-bit scales, and would become NaN; "
+            "use a format with fp32 scales, or name it in skip"
+        )
 
 
 def check_quantized(weight: object, dimensions: tuple[str, ...]) -> None:

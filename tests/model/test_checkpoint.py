@@ -231,7 +231,7 @@ def test_a_cut_flipped_or_missing_file_is_refused(saved):
     ("edit", "message"),
     [
         (lambda text: text[:200], "damaged"),
-        (lambda text: '{"format": "qkernels", "version": 3}', "version 3.*upgrade"),
+        (lambda text: '{"format": "qkernels", "version": 4}', "version 4.*upgrade"),
         (lambda text: text.replace("16,", "17,").replace("    16\n", "    17\n"), "does not describe"),
         (lambda text: text.replace('"qkernels-', '"../qkernels-'), "not the name of a weights file"),
         (lambda text: text.replace('"in_features": 40', f'"in_features": {2**70}'), "does not fit"),

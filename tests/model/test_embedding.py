@@ -26,7 +26,7 @@ def test_a_lookup_gives_the_dequantized_rows(format, dtype):
     for other in (layer, empty, torch.compile(layer, backend="eager", fullgraph=True)):
         assert torch.equal(other(tokens()), expected)
     assert layer.padding_idx == 3
-    with pytest.raises(TypeError, match="ids is torch.float32"):
+    with pytest.raises(TypeError, match=r"ids is torch\.float32"):
         layer(randn(2))
 
 

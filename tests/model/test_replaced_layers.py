@@ -34,14 +34,11 @@ def test_merging_an_adapter_into_codes_is_refused(format, safe):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_save_pretrained_never_comes_back_as_random_layers(kind, tmp_path):
+def test_what_save_pretrained_wrote_is_a_state_dict_too(kind, tmp_path):
     model, other = (transformer(kind, seed, tie_word_embeddings=False) for seed in (0, 1))
     qk.quantize_model(model, "int8")
     qk.quantize_model(other, "int8")
-    with pytest.warns(UserWarning, match="use qkernels.save"):
-        model.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="mismatch"):
-        type(model).from_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
     other.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert torch.equal(run(other), run(model))
 
