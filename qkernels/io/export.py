@@ -18,7 +18,7 @@ from qkernels.functional import quantize
 from qkernels.io import files
 from qkernels.model import layers
 from qkernels.model.report import format_name
-from qkernels.nn import Linear, stored
+from qkernels.nn import Linear, QuantizedLayer, stored
 from qkernels.qtensor import QTensor
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -184,6 +184,11 @@ def export_compressed_tensors(
     files.check_no_bare_qtensor("export_compressed_tensors", model)
     directory = Path(directory)
     modules = dict(model.named_modules(remove_duplicate=False))
+    for name, module in modules.items():
+        if isinstance(module, QuantizedLayer) and not isinstance(module, Linear):
+            raise ValueError(
+                f"layer {name!r}: a quantized {type(module).__name__} cannot be exported; skip it"
+            )
     quantized = {name: module for name, module in modules.items() if isinstance(module, Linear)}
     if not quantized:
         raise ValueError(

@@ -48,8 +48,11 @@ def _blank(cls: type[Module]) -> Any:
 def _experts(layer: Experts) -> Module:
     module, layout, projections = _blank(layer._float_class), layer._layout, layer.projections
     for name in layout.shapes:
-        split = [projections[n] for n in ((name,) if name in projections else ("gate_proj", "up_proj"))]
-        for suffix, parts in (("", [*map(weight_values, split)]), ("_bias", [part.bias for part in split])):
+        split: list[Any] = [
+            projections[n] for n in ((name,) if name in projections else ("gate_proj", "up_proj"))
+        ]
+        weights, biases = [weight_values(part) for part in split], [part.bias for part in split]
+        for suffix, parts in (("", weights), ("_bias", biases)):
             if parts[0] is not None:
                 whole: Any = parts[0] if len(parts) == 1 else layer._join(parts[0], parts[1], 1)
                 whole = whole.mT if layout.transposed and not suffix else whole
