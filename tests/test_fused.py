@@ -39,3 +39,13 @@ def test_gate_and_up_may_be_halves_of_one_projection(device):
     inputs = FusedCase("glu", "fp8_group", (6, 200)).inputs(device)
     gate, up = torch.cat([inputs["gate"], inputs["up"]], -1).chunk(2, -1)
     assert_same_bits(qk.glu_quantize(gate, up, "fp8_group"), qk.glu_quantize(**inputs))
+
+
+@pytest.mark.parametrize("size", [2e19, 3e38, 1e-25, 1e-44])
+def test_a_norm_does_not_depend_on_the_size_of_its_row(size, device):
+    x = torch.tensor([[size, -size]], device=device)
+    for q in (
+        qk.rms_norm_quantize(x, None, "int8", eps=0),
+        qk.layer_norm_quantize(x, None, None, "int8", eps=0),
+    ):
+        torch.testing.assert_close(q.dequantize().cpu(), torch.tensor([[1.0, -1.0]]))

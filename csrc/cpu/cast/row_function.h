@@ -101,9 +101,13 @@ class RowEvaluator {
     return {mean(sums), mean(squares)};
   }
 
+  // Below this, squares that underflowed could have mattered.
+  static constexpr float kLeastVariance = 0x1p-100f;
+
   // A row's values are (x - center) * factor, before the weight and bias.
   struct Standardizer {
     float center, factor;
+    bool in_range;  // Otherwise the squares overflowed or underflowed, and the other two mean nothing.
   };
 
   template <DType kDtype>
@@ -117,7 +121,21 @@ class RowEvaluator {
       if (!(center * center <= variance) || variance > kFloatMax)
         variance = moments<kDtype>(x, center).mean_square;
     }
-    return {center, 1.0f / std::sqrt(variance + function_.eps)};
+    variance += function_.eps;
+    return {center, 1.0f / std::sqrt(variance), variance >= kLeastVariance && variance <= kFloatMax};
+  }
+
+  // Standardizes the rare row whose squares do not fit fp32.
+  __attribute__((noinline, cold)) void standardize_in_fp64(Dense x, float* out) const {
+    read_row(x, 0, cols_, out);
+    double center = 0, squares = 0;
+    if (function_.kind == RowFunction::Kind::layer_norm) {
+      for (int64_t i = 0; i < cols_; ++i) center += out[i];
+      center /= cols_;
+    }
+    for (int64_t i = 0; i < cols_; ++i) squares += (out[i] - center) * (out[i] - center);
+    const double factor = 1 / std::sqrt(squares / cols_ + function_.eps);
+    for (int64_t i = 0; i < cols_; ++i) out[i] = static_cast<float>((out[i] - center) * factor);
   }
 
   template <DType kDtype>
@@ -141,13 +159,21 @@ class RowEvaluator {
     const uint8_t* next = offset(x_.data, (row + 1) * bytes);
     const Standardizer s = standardizer<kDtype>(x);
     I top{};
-    const auto write = [&](int64_t i, int64_t count) {
-      const uint8_t* from = x + i * kSize;
-      F v = count == kLanes ? load_values(from, kDtype) : load_some(from, kDtype, count);
-      v = affine(i, (v - s.center) * s.factor);
+    const auto finish = [&](int64_t i, int64_t count, F v) {
+      v = affine(i, v);
       if (count < kLanes) v = first_lanes(v, count);
       store(out + i, v);
       top = max_of(top, magnitude_bits(v));
+    };
+    if (!s.in_range) {
+      standardize_in_fp64({x, kDtype}, out);
+      for (int64_t i = 0; i < cols; i += kLanes) finish(i, cols - i, load<F>(out + i));
+      return reduce<Max>(top);
+    }
+    const auto write = [&](int64_t i, int64_t count) {
+      const uint8_t* from = x + i * kSize;
+      const F v = count == kLanes ? load_values(from, kDtype) : load_some(from, kDtype, count);
+      finish(i, count, (v - s.center) * s.factor);
     };
     // Backwards, because a long row overflows L1: this starts where the last pass ended, and ends where the
     // next starts.

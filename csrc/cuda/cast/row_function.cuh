@@ -162,18 +162,38 @@ __device__ __forceinline__ void normalize_row(const FusedCast& fused, int64_t ro
   });
 
   // The variance takes its own pass: as a difference of two means it would cancel when the mean is large.
-  if (centred) {
-    const float mean = mean_of(share);
-    share = 0.0f;
-    revisit_row(pieces, [&](auto piece, auto values) {
+  const auto variance_of_kept = [&] {
+    if (centred) {
+      const float mean = mean_of(share);
+      share = 0.0f;
+      revisit_row(pieces, [&](auto piece, auto values) {
 #pragma unroll
-      for (int i = 0; i < Pieces::kSize; ++i) values.at[i] -= mean;
+        for (int i = 0; i < Pieces::kSize; ++i) values.at[i] -= mean;
+        pieces.keep(piece, values);
+        share += sum_of_squares(values);
+      });
+    }
+    return mean_of(share);
+  };
+  float variance = variance_of_kept() + f.eps;
+
+  // The rare row whose squares overflow or underflow starts again, times a power of two that the gain undoes.
+  // All threads hold the same variance, so all of them reach the barriers inside.
+  if (!(variance >= 0x1p-100f && variance <= kFloatMax)) {
+    const float by = variance < 1.0f ? 0x1p90f : 0x1p-80f;
+    const void* source = f.residual != nullptr ? f.residual : fused.cast.x.data;
+    share = 0.0f;
+    read_row(pieces, row, source, nullptr, [&](auto piece, auto values, const auto&) {
+#pragma unroll
+      for (int i = 0; i < Pieces::kSize; ++i) values.at[i] *= by;
       pieces.keep(piece, values);
-      share += sum_of_squares(values);
+      share += centred ? sum_of(values) : sum_of_squares(values);
     });
+    // A positive eps must not vanish, or a constant row would be 0 / 0.
+    variance = variance_of_kept() + (f.eps > 0.0f ? fmaxf(f.eps * by * by, 0x1p-126f) : f.eps * by * by);
   }
 
-  const float gain = 1.0f / sqrtf(mean_of(share) + f.eps);
+  const float gain = 1.0f / sqrtf(variance);
   revisit_row(pieces, [&](auto piece, auto values) {
 #pragma unroll
     for (int i = 0; i < Pieces::kSize; ++i) values.at[i] *= gain;

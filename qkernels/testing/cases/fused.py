@@ -33,6 +33,7 @@ class FusedCase(Case):
     scale: str | None = None
     residual: bool = False
     activation: str = "silu"
+    eps: float = 1e-5
 
     def draw(self, generator: Generator) -> Inputs:
         def normal(shape: Shape) -> Tensor:
@@ -45,7 +46,7 @@ class FusedCase(Case):
         inputs: Inputs = {"format": format, **given_parts(self.scale, format, self.shape, generator)}
         if self.function == "glu":
             return {**inputs, "gate": x, "up": normal(self.shape), "activation": self.activation}
-        inputs.update(x=x, weight=normal(self.shape[-1:]), eps=1e-5)
+        inputs.update(x=x, weight=normal(self.shape[-1:]), eps=self.eps)
         inputs["residual"] = normal(self.shape) if self.residual else None
         if self.function == "layer_norm":
             inputs["bias"] = normal(self.shape[-1:])
@@ -71,6 +72,16 @@ def _fused() -> Iterator[FusedCase]:
                 yield FusedCase(function, name, next(shapes), dtype, **more)
 
 
+def _norms_out_of_range() -> Iterator[FusedCase]:
+    """Rows whose squares overflow fp32, or underflow it with no eps to hide that."""
+    for function, dtype, shape in itertools.product(
+        ("rms_norm", "layer_norm"), (torch.float32, torch.bfloat16), [(3, 256), (5, 67)]
+    ):
+        yield FusedCase(function, "int8", shape, dtype, "huge")
+        yield FusedCase(function, "fp8_group", shape, dtype, "huge", residual=True)
+        yield FusedCase(function, "int8", shape, dtype, "subnormal", eps=0.0)
+
+
 def _large_fused() -> Iterator[FusedCase]:
     dtypes = itertools.cycle(DTYPES)
     for function in ("rms_norm", "layer_norm", "glu"):
@@ -79,4 +90,4 @@ def _large_fused() -> Iterator[FusedCase]:
             yield FusedCase(function, name, (150, 1024), next(dtypes))
 
 
-FUSED, LARGE_FUSED = unique(_fused()), unique(_large_fused())
+FUSED, LARGE_FUSED = unique(itertools.chain(_fused(), _norms_out_of_range())), unique(_large_fused())
