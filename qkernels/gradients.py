@@ -139,6 +139,29 @@ def _fake_quantize_backward(grad: Tensor, needed: Any, saturated: Tensor | None)
     return grad if saturated is None else grad.masked_fill(saturated, 0), None
 
 
+class ScaleGradient(torch.autograd.Function):
+    """Zeros to add to ``fake_quantize``, which give its scale the gradient of learned step sizes (LSQ)."""
+
+    @staticmethod
+    def forward(ctx: Any, scale: Tensor, x: Tensor, key: str, zero_point: Tensor | None) -> Tensor:
+        ctx.key = key
+        # A copy, since inference may go on to overwrite x.
+        ctx.save_for_backward(scale, x.to(torch.float32, copy=True), zero_point)
+        return torch.full_like(x, -0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        scale, x, zero_point = ctx.saved_tensors
+        format, given = Format.from_key(ctx.key), scale.detach()
+        rounded = ops.fake_quantize_no_grad(x, ctx.key, given, zero_point)
+        terms = grad * torch.where(_saturated(x, ctx.key, given, zero_point), rounded, rounded - x)
+        if scale.numel() == 1:
+            return terms.sum() / scale, None, None, None
+        blocks = _for_each_element(torch.arange(scale.numel(), device=x.device), format, x)
+        sums = given.new_zeros(scale.numel()).index_add(0, blocks.flatten(), terms.flatten())
+        return sums.view_as(scale) / scale, None, None, None
+
+
 def _before_activation(op: ops.Operator, arguments: Arguments, grad: Tensor) -> Tensor:
     """The gradient of a product's ``x @ w.T + bias``, which the fused kernel did not keep."""
     x, w, w_key, bias, activation, _, *rest = arguments

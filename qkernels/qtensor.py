@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from qkernels import indexing, ops
 from qkernels.formats import FLOAT_DTYPES, Format, as_format
 from qkernels.layer_input import LOST, LayerInput
+from qkernels.no_gradient import marked
 from qkernels.parts import (
     Parts,
     as_bytes,
@@ -89,13 +90,14 @@ class QTensor(TensorLike):
 
     # `_tail` is the shape's last dimension, as shape[-1:], where packing hides it, and otherwise None. Taking
     # the rest from `data` lets a compiled function serve any batch size.
-    __slots__ = ("_input", "_of_layer", "_tail", "dtype", "format", "parts")
+    __slots__ = ("_input", "_marker", "_of_layer", "_tail", "dtype", "format", "parts")
 
     parts: Parts
     format: Format
     dtype: torch.dtype
     _tail: tuple[int, ...] | None
     _input: LayerInput | None
+    _marker: Tensor | None  # From no_gradient.marker, for the floats that are made of this tensor.
     _of_layer: bool
 
     data: Tensor = _part("data")
@@ -135,7 +137,7 @@ class QTensor(TensorLike):
             raise ValueError(f"QTensor: the shape is {shape}, but a batched tensor is [E, N, K]")
         self.parts = shaped_parts(parts, format, shape, batched)
         self.format, self.dtype, self._tail = format, dtype, shape[-1:] if packed else None
-        self._input, self._of_layer = None, False
+        self._input, self._marker, self._of_layer = None, None, False
 
     @staticmethod
     def from_codes(
@@ -203,6 +205,8 @@ class QTensor(TensorLike):
         values: Tensor = ops.call(
             ops.dequantize, parts, self.format.key, cols, ops.unless_fp32(dtype), parts=parts
         )
+        if self._marker is not None:
+            values = marked(values, self._marker)
         return values if shape else values.reshape(())
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
@@ -221,17 +225,19 @@ class QTensor(TensorLike):
         return self._map(lambda tensor: tensor.pin_memory())
 
     def detach(self) -> QTensor:
-        return self
+        return self if self._marker is None else wrap(self.parts, self.format, self.dtype, self._tail)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> QTensor:
         cast = None if self._input is None else self._input.map(function)
-        return wrap(tuple(function(part) for part in self.parts), self.format, self.dtype, self._tail, cast)
+        parts = tuple(function(part) for part in self.parts)
+        return wrap(parts, self.format, self.dtype, self._tail, cast, marker=self._marker)
 
     def _with_parts(self, parts: Parts, shape: tuple[int, ...]) -> QTensor:
         """The result of selecting from this tensor, or of joining others to it."""
         # The columns of a single row would no longer line up with a layer's smoothing or rotation.
         cast = LOST if self._input is not None and self.ndim == 1 else self._input
-        return wrap(parts, self.format, self.dtype, None if self._tail is None else shape[-1:], cast)
+        tail = None if self._tail is None else shape[-1:]
+        return wrap(parts, self.format, self.dtype, tail, cast, marker=self._marker)
 
     def __getitem__(self, index: Any) -> Any:
         """Selects along the first dimension, without rounding again. Any other index gets the values."""
@@ -323,6 +329,7 @@ def wrap(
     tail: tuple[int, ...] | None,
     input: LayerInput | None = None,
     of_layer: bool = False,
+    marker: Tensor | None = None,
 ) -> QTensor:
     """A QTensor of parts known to agree. The constructor's checks cost more than a small kernel does."""
     q = object.__new__(QTensor)
@@ -332,6 +339,7 @@ def wrap(
     q._tail = tail
     q._input = input
     q._of_layer = of_layer
+    q._marker = marker
     return q
 
 

@@ -220,25 +220,3 @@ def test_autograd_notices_a_weight_that_changed():
     w.zero_point.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda x, t: qk.fake_quantize(x, "int8", scale=t[0]),
-        lambda x, t: qk.quantize(x, "int8", smooth=t),
-        lambda x, t: qk.functional.quantized_linear(x, qk.quantize(x, "int8"), None, "int8", smooth=t),
-        lambda x, t: qk.rms_norm_quantize(x, t, "int8"),
-        lambda x, t: qk.layer_norm_quantize(x, None, t, "int8"),
-        lambda x, t: qk.rms_norm_quantize(x * t, None, "int8"),
-        lambda x, t: qk.glu_quantize(x, x * t, "int8"),
-    ],
-)
-def test_a_gradient_that_is_cut_is_warned_of(call, recwarn):
-    x, trainable = torch.ones(2, 8), torch.ones(8, requires_grad=True)
-    with torch.no_grad():
-        call(x, trainable)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="gets none") as caught:
-        call(x, trainable)
-    assert caught[0].filename == __file__

@@ -17,7 +17,7 @@ PYTHON_LAYERS = [
     {"parts"},
     {"fakes", "indexing", "tensor_like"},
     {"ops", "read_only"},
-    {"gradients", "layer_input"},
+    {"gradients", "layer_input", "no_gradient"},
     {"qtensor", "released"},
     {"functional", "reference"},
     {"nn", "torch_functions"},

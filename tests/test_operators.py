@@ -32,8 +32,10 @@ def assert_same_results(actual, expected):
 def test_the_calls_reach_every_operator():
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("qkernels::")}
     reached = {op.name() for name in CALLS for op, _ in record(name, rows(3))}
-    # The first takes no tensor. The second is part of a gradient, which opcheck runs.
-    assert defined - reached == {"qkernels::modelopt_round", "qkernels::_grouped_matmul"}
+    # The first takes no tensor. The others are parts of a backward pass.
+    assert defined - reached == {
+        f"qkernels::{n}" for n in ("modelopt_round", "_grouped_matmul", "_no_gradient")
+    }
     for name in defined:
         name = name.removeprefix("qkernels::").partition(".")[0]
         assert getattr(qk._C, name) is getattr(torch.ops.qkernels, name)

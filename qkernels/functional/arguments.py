@@ -12,26 +12,15 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from qkernels.formats import Format, check_rotation, is_integer
+from qkernels.no_gradient import Watched
 from qkernels.qtensor import QTensor, check_float
-from qkernels.tensor_like import warn_caller
 
 _FLOAT_MAX = torch.finfo(torch.float32).max
-
-
-def warn_of_no_gradient(op: str, what: str) -> None:
-    """Not an error, since inference that forgets ``no_grad`` looks the same, and is right."""
-    if torch.is_grad_enabled() and not is_compiling():
-        warn_caller(
-            f"{op}: {what} requires a gradient, but gets none through this call. To train, use torch's "
-            "own functions and then fake_quantize; otherwise detach it, or call this under torch.no_grad()"
-        )
 
 
 def _given_scale(op: str, scale: Tensor | float, format: Format, x: Tensor) -> Tensor:
     if isinstance(scale, Tensor):
         if format.scale != "e8m0":
-            if scale.requires_grad:
-                warn_of_no_gradient(op, "scale")
             return as_fp32(f"{op}: scale", scale)
         if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
             raise TypeError(
@@ -125,6 +114,8 @@ def check_weight(op: str, w: QTensor) -> None:
 def check_writable(name: str, tensor: Tensor, x: Tensor) -> None:
     check_float(name, tensor)
     if (x.requires_grad or tensor.requires_grad) and torch.is_grad_enabled():
+        if all(type(t) is Watched or not t.requires_grad for t in (x, tensor)):
+            return  # The caller marks its result.
         raise ValueError(f"{name} is written in place, which has no gradient, but a tensor requires one")
 
 

@@ -15,8 +15,9 @@ from qkernels.functional.arguments import (
     given,
     mark_written,
     needs_grad,
-    warn_of_no_gradient,
 )
+from qkernels.gradients import ScaleGradient
+from qkernels.no_gradient import marked, marker, watched
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 
 
@@ -49,14 +50,13 @@ def quantize(
         scale, zero_point = given("quantize", scale, zero_point, format, x)
     if smooth is not None:
         smooth = as_fp32("quantize: smooth", smooth)
-        if smooth.requires_grad:
-            warn_of_no_gradient("quantize", "smooth")
     if rotate is not None:
         rotate = as_size("quantize: rotate", rotate)
     if batched is not False and batched not in (True, False):
         raise TypeError(f"quantize: batched is {batched!r}; it must be True or False")
     parts = ops.call(ops.quantize, x, format.key, scale, zero_point, smooth, rotate, batched)
-    return wrap(tuple(parts), format, x.dtype, tuple(x.shape)[-1:] if format.bits < 8 else None)
+    zero = None if scale is None and smooth is None else marker("quantize", scale=scale, smooth=smooth)
+    return wrap(tuple(parts), format, x.dtype, tuple(x.shape)[-1:] if format.bits < 8 else None, marker=zero)
 
 
 def fake_quantize(
@@ -69,7 +69,8 @@ def fake_quantize(
 ) -> Tensor:
     """The bits of ``quantize(x, format, scale=scale, ...).dequantize()``, without the codes being stored.
 
-    The gradient is straight-through, and zero where a given scale saturated. ``out`` may be ``x`` itself.
+    The gradient is straight-through, and zero where a given scale saturated. That scale gets a gradient too.
+    ``out`` may be ``x`` itself.
     """
     format = as_format(format)
     check_float("fake_quantize: x", x)
@@ -77,12 +78,16 @@ def fake_quantize(
         scale, zero_point = given("fake_quantize", scale, zero_point, format, x)
     if out is None:
         op = ops.fake_quantize if needs_grad(x) else ops.fake_quantize_no_grad
-        result: Tensor = ops.call(op, x, format.key, scale, zero_point)
-        return result
+        if not (isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled()):
+            result: Tensor = ops.call(op, x, format.key, scale, zero_point)
+            return result
+        rounded = ops.call(op, x, format.key, scale.detach(), zero_point)
+        result = rounded + ScaleGradient.apply(scale, x.detach(), format.key, zero_point)
+        return result if x.requires_grad else watched(result)
     check_writable("fake_quantize: out", out, x)
     ops.call(ops.fake_quantize_into, x, format.key, scale, zero_point, out)
     mark_written(out)
-    return out
+    return marked(out, marker("fake_quantize with out", x=x, scale=scale))
 
 
 def hadamard(x: Tensor, size: int) -> Tensor:
@@ -121,4 +126,4 @@ def embedding(ids: Tensor, w: QTensor, *, out_dtype: torch.dtype | None = None) 
     result: Tensor = ops.call(
         ops.embedding, ids, w.parts, w.format.key, shape[1], ops.unless_fp32(dtype), parts=w.parts
     )
-    return result
+    return result if w._marker is None else marked(result, w._marker)

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from qkernels import ops
 from qkernels.formats import Format, as_format
-from qkernels.functional.arguments import check_writable, given, mark_written, warn_of_no_gradient
+from qkernels.functional.arguments import check_writable, given, mark_written
+from qkernels.no_gradient import marker
 from qkernels.qtensor import QTensor, check_float, wrap
 
 
-def _quantized(x: Tensor, parts: tuple[Tensor, ...], format: Format) -> QTensor:
+def _quantized(x: Tensor, parts: tuple[Tensor, ...], format: Format, zero: Tensor | None) -> QTensor:
     """An operator that may write to an argument pads the parts it returns to three."""
-    return wrap(parts[: len(format.parts)], format, x.dtype, (x.shape[-1],) if format.bits < 8 else None)
+    tail = (x.shape[-1],) if format.bits < 8 else None
+    return wrap(parts[: len(format.parts)], format, x.dtype, tail, marker=zero)
 
 
 def _norm_quantize(
@@ -41,16 +43,11 @@ def _norm_quantize(
         scale, zero_point = given(name, scale, zero_point, format, x)
     if residual is not None:
         check_writable(f"{name}: residual", residual, x)
-    if (
-        x.requires_grad
-        or (weight is not None and weight.requires_grad)
-        or (bias and bias[0] is not None and bias[0].requires_grad)
-    ):
-        warn_of_no_gradient(name, "an argument")
+    zero = marker(name, x=x, weight=weight, bias=bias[0] if bias else None, residual=residual, scale=scale)
     parts = ops.call(op, x, format.key, scale, zero_point, residual, eps, weight, *bias)
     if residual is not None:
         mark_written(residual)
-    return _quantized(x, parts, format)
+    return _quantized(x, parts, format, zero)
 
 
 def rms_norm_quantize(
@@ -110,7 +107,5 @@ def glu_quantize(
         raise TypeError(f"glu_quantize: activation is {activation!r}; it must be 'relu', 'gelu' or 'silu'")
     if scale is not None or zero_point is not None:
         scale, zero_point = given("glu_quantize", scale, zero_point, format, gate)
-    if gate.requires_grad or up.requires_grad:
-        warn_of_no_gradient("glu_quantize", "an argument")
     parts = ops.call(ops.glu_quantize, gate, format.key, scale, zero_point, up, activation)
-    return _quantized(gate, parts, format)
+    return _quantized(gate, parts, format, marker("glu_quantize", gate=gate, up=up, scale=scale))

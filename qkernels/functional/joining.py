@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qkernels import indexing
+from qkernels import indexing, no_gradient
 from qkernels.layer_input import LOST, same_input
 from qkernels.qtensor import QTensor
 
@@ -36,4 +36,6 @@ def cat(tensors: Sequence[QTensor]) -> QTensor:
     joined = first._with_parts(parts, shape)
     if not all(same_input(q._input, first._input) for q in tensors[1:]):
         joined._input = LOST
+    for q in tensors[1:]:
+        joined._marker = no_gradient.joined(joined._marker, q._marker)
     return joined

@@ -13,9 +13,9 @@ from qkernels.functional.arguments import (
     check_weight,
     given,
     needs_grad,
-    warn_of_no_gradient,
 )
 from qkernels.functional.casts import transformed
+from qkernels.no_gradient import marked, marker
 from qkernels.qtensor import QTensor, check_float, check_float_dtype
 
 
@@ -69,7 +69,7 @@ def linear(
     result: Tensor = ops.call(
         op, x.parts, w.parts, w.format.key, bias, activation, dtype, x.format.key, k, parts=x.parts + w.parts
     )
-    return result
+    return result if x._marker is None and w._marker is None else marked(result, x._marker, w._marker)
 
 
 def quantized_linear(
@@ -98,12 +98,12 @@ def quantized_linear(
         smooth = as_fp32("linear: smooth", smooth)
     if rotate is not None:
         rotate = as_size("linear: rotate", rotate)
-    key = None
+    key = zero = None
     if input_format is not None:
         input_format = as_format(input_format)
         key = input_format.key
-        if smooth is not None and smooth.requires_grad:
-            warn_of_no_gradient("linear", "smooth")
+        if smooth is not None or scale is not None:
+            zero = marker("linear", scale=scale, smooth=smooth)
         if scale is not None or zero_point is not None:
             scale, zero_point = given("linear", scale, zero_point, input_format, x)
     elif scale is not None or zero_point is not None:
@@ -131,7 +131,7 @@ def quantized_linear(
         rotate,
         parts=w.parts,
     )
-    return result
+    return result if zero is None and w._marker is None else marked(result, zero, w._marker)
 
 
 def grouped_linear(
@@ -168,4 +168,4 @@ def grouped_linear(
     result: Tensor = ops.call(
         op, parts, w.parts, w.format.key, bias, activation, dtype, key, k, offsets, parts=parts + w.parts
     )
-    return result
+    return marked(result, x._marker if isinstance(x, QTensor) else None, w._marker)
