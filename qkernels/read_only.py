@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from typing import Any, NoReturn
 
 import torch
@@ -15,8 +14,8 @@ _HARMLESS = ("requires_grad_", "share_memory_", "detach_")  # In place, but they
 
 def refuse_write(what: str) -> NoReturn:
     raise TypeError(
-        f"{what} would write to a quantized layer's weight, which is read-only. Change the float weight, "
-        "or merge adapters into it, and then quantize; the codes themselves are the buffer weight_data"
+        f"{what} would write to a quantized layer's weight, which is read-only. Change the float weight "
+        "and then quantize, or use dequantize_model; the codes themselves are the buffer weight_data"
     )
 
 
@@ -58,12 +57,8 @@ def _stores_codes(name: str, args: Any) -> bool:
         return name == "zero_"
     values = args[1] if name == "copy_" else args[-1]
     if isinstance(values, Tensor):
-        are_codes = values.dtype == args[0].dtype or not values.is_floating_point()
-    else:
-        are_codes = isinstance(values, int)
-    # PEFT merges by arithmetic on a copy, which it casts back. Only the caller tells that from new codes.
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return are_codes and not any(caller.startswith("peft.tuners.") for caller in callers)
+        return values.dtype == args[0].dtype or not values.is_floating_point()
+    return isinstance(values, int)
 
 
 def _check_destination(name: str, target: Tensor, values: Any) -> None:

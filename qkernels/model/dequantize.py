@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from qkernels.model import layers, spared
-from qkernels.nn import Embedding, Experts, GroupedLinear, Linear
+from qkernels.nn import Embedding, Experts, GroupedLinear, Linear, adapters
 from qkernels.nn.dequantized import float_form
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -27,6 +27,7 @@ def _unmark(module: Any) -> None:
     for key, hook in list(module._forward_pre_hooks.items()):
         if hook is layers._in_fp32:
             del module._forward_pre_hooks[key]
+    state.pop(adapters.MERGES, None)
     spared.remove_hooks(module)
 
 

@@ -1,5 +1,6 @@
 """Quantized layers."""
 
+from qkernels.nn import adapters as adapters
 from qkernels.nn.embedding import Embedding
 from qkernels.nn.experts import Experts
 from qkernels.nn.float_layers import conv1d_class, is_conv1d, is_experts, is_linear, weight_matrix

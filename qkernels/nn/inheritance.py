@@ -76,7 +76,7 @@ def _only_scales(table: Any) -> bool:
     probe, rows = copy.copy(table), torch.arange(-4.0, 4.0, device="cpu").view(4, 2)
     scale = rows.new_tensor(3.0) if isinstance(table.embed_scale, torch.Tensor) else 3.0
     vars(probe).update(weight=rows, embed_scale=scale, padding_idx=None)
-    return torch.equal(probe.forward(torch.arange(4, device="cpu")), 3 * rows)
+    return torch.equal(type(table).forward(probe, torch.arange(4, device="cpu")), 3 * rows)
 
 
 def lookup_obstacle(table: Any) -> str | None:
@@ -84,7 +84,8 @@ def lookup_obstacle(table: Any) -> str | None:
     if table.max_norm is not None:
         return "its max_norm rewrites the table"
     plain = type(table).forward is torch.nn.Embedding.forward
-    if overrides_calls(table) or not (plain or _only_scales(table)):
+    is_placed = not getattr(getattr(table, "_hf_hook", None), "offload", True)  # By a device_map.
+    if (overrides_calls(table) and not is_placed) or not (plain or _only_scales(table)):
         return f"this {type(table).__name__} has a forward of its own"
     return None
 

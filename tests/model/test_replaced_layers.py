@@ -20,19 +20,6 @@ from .tiny import mlp, quantized_mlp, randn, relative_error, run, transformer
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay float")
 
 
-@pytest.mark.parametrize("safe", [False, True])
-@pytest.mark.parametrize("format", ["int8", "fp8", "nf4"])
-def test_merging_an_adapter_into_codes_is_refused(format, safe):
-    peft = pytest.importorskip("peft")
-    model = transformer("llama")
-    qk.quantize_model(model, format)
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    expected = run(model)
-    with pytest.raises((TypeError, RuntimeError)):
-        model.merge_and_unload(safe_merge=safe)
-    assert torch.equal(run(model), expected)
-
-
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_what_save_pretrained_wrote_is_a_state_dict_too(kind, tmp_path):
     model, other = (transformer(kind, seed, tie_word_embeddings=False) for seed in (0, 1))

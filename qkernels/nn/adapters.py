@@ -1,0 +1,139 @@
+"""Merging PEFT's adapters into a quantized layer, and taking them out again.
+
+PEFT merges by writing to ``base_layer.weight``, and has no public way to name another method. So a wrapper's
+own ``merge`` runs on a float copy of the layer, which is then quantized again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from qkernels.functional import quantize
+from qkernels.layer_input import permuted
+from qkernels.nn import stored
+from qkernels.nn.dequantized import float_form, weight_values
+from qkernels.nn.embedding import Embedding
+from qkernels.nn.layer import check_rounded
+from qkernels.nn.linear import Linear
+from qkernels.qtensor import QTensor
+from qkernels.tensor_like import warn_caller
+
+MERGES = "_qkernels_merges"
+
+
+def _quantized_base(wrapper: Any) -> Any:
+    layer = wrapper.get_base_layer()
+    return layer if isinstance(layer, (Linear, Embedding)) and not layer.simulate else None
+
+
+@contextmanager
+def _on_floats(wrapper: Any, layer: Any) -> Iterator[Any]:
+    """Puts an fp32 copy of ``layer`` in its place. The two share a bias."""
+    holder = next(module for module in wrapper.modules() if module._modules.get("base_layer") is layer)
+    copy: Any = float_form(layer, torch.nn.Parameter(weight_values(layer, torch.float32), False))
+    # PEFT knows a Conv1D's layout only if it wrapped the layer before that was quantized.
+    transposed = bool(getattr(wrapper, "fan_in_fan_out", False)) and isinstance(layer, Linear)
+    if transposed != getattr(layer, "replaces_conv1d", False):
+        copy.weight.data = copy.weight.data.t()
+    holder._modules["base_layer"] = copy
+    try:
+        yield lambda: copy.weight.detach().t() if transposed else copy.weight.detach()
+    finally:
+        holder._modules["base_layer"] = layer
+
+
+def _store(layer: Any, values: Tensor) -> None:
+    smooth, before = layer._buffers.get("smooth"), weight_values(layer, torch.float32)
+    matrix = permuted(values, layer._buffers.get("permutation"))
+    divisor = None if smooth is None else smooth.reciprocal()
+    rounded = quantize(matrix, layer.weight_format, smooth=divisor, rotate=layer.rotate)
+    check_rounded(values, rounded)
+    stored.set_weight(layer, rounded)
+    change = (values - before).norm()
+    if change > 0 and (weight_values(layer, torch.float32) - values).norm() > change / 2:
+        warn_caller(
+            f"merging an adapter into {layer.weight_format} codes rounded much of it away; to keep it whole, "
+            "leave it unmerged, or call qkernels.dequantize_model before merging"
+        )
+
+
+def _merging(merge: Any) -> Any:
+    @functools.wraps(merge)
+    def on_codes(wrapper: Any, *args: Any, **options: Any) -> None:
+        if (layer := _quantized_base(wrapper)) is None:
+            return merge(wrapper, *args, **options)
+        merges, merged = (
+            vars(wrapper).setdefault(MERGES, Merges(type(wrapper))),
+            list(wrapper.merged_adapters),
+        )
+        weight, bias = layer._stored_weight(), layer._parameters.get("bias")
+        old_bias = None if bias is None else bias.detach().clone()
+        try:
+            with _on_floats(wrapper, layer) as values:
+                merge(wrapper, *args, **options)
+            if wrapper.merged_adapters != merged:
+                _store(layer, values())
+        except BaseException:
+            wrapper.merged_adapters[:] = merged
+            stored.set_weight(layer, weight)
+            if bias is not None:
+                bias.data = old_bias
+            raise
+        if wrapper.merged_adapters and not merged:
+            merges.unmerged = weight
+
+    return on_codes
+
+
+def _unmerging(unmerge: Any) -> Any:
+    @functools.wraps(unmerge)
+    def on_codes(wrapper: Any, *args: Any, **options: Any) -> None:
+        merges = vars(wrapper).get(MERGES)
+        if (layer := _quantized_base(wrapper)) is None or not wrapper.merged_adapters:
+            unmerge(wrapper, *args, **options)
+        else:
+            with _on_floats(wrapper, layer) as values:
+                unmerge(wrapper, *args, **options)
+            if merges is None or merges.unmerged is None:  # It was merged before it was quantized.
+                _store(layer, values())
+            else:  # Subtracting the adapter would round a second time.
+                stored.set_weight(layer, merges.unmerged.to(layer.weight.device))
+        if merges is not None:
+            merges.unmerged = None
+
+    return on_codes
+
+
+class Merges:
+    """Wraps the methods of a wrapper's class, and does so again where it is unpickled. Pickles name it.
+
+    Attributes:
+        unmerged: while adapters are merged, the weight from before.
+    """
+
+    def __init__(self, cls: Any, unmerged: QTensor | None = None) -> None:
+        self.cls, self.unmerged = cls, unmerged
+        if not hasattr(cls.merge, MERGES):
+            cls.merge, cls.unmerge = _merging(cls.merge), _unmerging(cls.unmerge)
+            setattr(cls.merge, MERGES, True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Merges, (self.cls, self.unmerged)
+
+
+def _notice_wrapper(parent: Module, name: str, child: Module | None) -> None:
+    if name != "base_layer" or child is None or not hasattr(type(parent), "unmerge"):
+        return
+    if any(isinstance(module, (Linear, Embedding)) for module in child.modules()):
+        vars(parent)[MERGES] = Merges(type(parent))
+
+
+# PEFT may be imported and used at any time after a model is quantized, and tells no one.
+torch.nn.modules.module.register_module_module_registration_hook(_notice_wrapper)
