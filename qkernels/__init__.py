@@ -1,5 +1,8 @@
 """Quantization kernels for PyTorch: INT, FP8, MX and SmoothQuant, with the same bits on every device."""
 
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
 from qkernels import _moved as _moved
 from qkernels import compat, nn, reference
 from qkernels import torch_functions as torch_functions
@@ -18,6 +21,7 @@ from qkernels.functional import (
     quantize,
     rms_norm_quantize,
 )
+from qkernels.hub import from_pretrained
 from qkernels.io.checkpoint import load, save
 from qkernels.io.export import export_compressed_tensors
 from qkernels.model.dequantize import dequantize_model
@@ -38,6 +42,7 @@ __all__ = [
     "export_compressed_tensors",
     "fake_quantize",
     "freeze",
+    "from_pretrained",
     "glu_quantize",
     "grouped_linear",
     "hadamard",
@@ -52,3 +57,9 @@ __all__ = [
     "rms_norm_quantize",
     "save",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "hf":  # It imports transformers, which is slow and optional.
+        return _import_module("qkernels.hf")
+    raise AttributeError(f"module 'qkernels' has no attribute {name!r}")
