@@ -17,9 +17,10 @@ from torch.nn import Module
 
 from qkernels.functional import quantize
 from qkernels.layer_input import permuted
-from qkernels.nn import stored
+from qkernels.nn import inheritance, stored
 from qkernels.nn.dequantized import float_form, weight_values
 from qkernels.nn.embedding import Embedding
+from qkernels.nn.experts import Experts
 from qkernels.nn.layer import check_rounded
 from qkernels.nn.linear import Linear
 from qkernels.qtensor import QTensor
@@ -128,11 +129,25 @@ class Merges:
         return Merges, (self.cls, self.unmerged)
 
 
-def _notice_wrapper(parent: Module, name: str, child: Module | None) -> None:
-    if name != "base_layer" or child is None or not hasattr(type(parent), "unmerge"):
-        return
-    if any(isinstance(module, (Linear, Embedding)) for module in child.modules()):
-        vars(parent)[MERGES] = Merges(type(parent))
+def _trainable(module: Module) -> Module:
+    """``module``, with float layers in the place of its real ones."""
+    if isinstance(module, (Linear, Embedding, Experts)) and not getattr(module, "simulate", False):
+        plain = float_form(module)
+        inheritance.take_hooks(plain, module)
+        return plain
+    for name, child in module.named_children():
+        module._modules[name] = _trainable(child)
+    return module
+
+
+def _notice_wrapper(parent: Module, name: str, child: Module | None) -> Module | None:
+    if name == "base_layer" and child is not None and hasattr(type(parent), "unmerge"):
+        if any(isinstance(module, (Linear, Embedding)) for module in child.modules()):
+            vars(parent)[MERGES] = Merges(type(parent))
+    elif name == "original_module" and child is not None and name not in parent._modules:
+        # PEFT trains a copy of each of its modules_to_save, and codes would not train.
+        return _trainable(child) if type(parent).__module__.startswith("peft.") else None
+    return None
 
 
 # PEFT may be imported and used at any time after a model is quantized, and tells no one.

@@ -11,7 +11,7 @@ from torch import nn
 
 import qkernels as qk
 
-from .tiny import randn, relative_error, run, transformer
+from .tiny import randn, relative_error, run, tokens, transformer
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay float", "ignore:.*fan_in_fan_out")
@@ -95,6 +95,40 @@ def test_a_broken_adapter_changes_nothing(safe):
     with pytest.raises(ValueError, match="NaN"):
         model.merge_adapter(safe_merge=safe)
     assert not wrapper.merged and torch.equal(wrapper.base_layer(x), permuted_layer()(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_modules_to_save_become_floats_and_train(tmp_path):
+    model = transformer("llama")
+    qk.quantize_model(model, "int8", embedding="int8")
+    model = with_lora(model, ["q_proj"], modules_to_save=["lm_head", "layers.0.mlp"])
+    model(tokens()).logits.square().mean().backward()
+    trained = [name for name, p in model.named_parameters() if p.grad is not None and "lora" not in name]
+    assert len(trained) == 4
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    expected = run(model)
+    model.merge_and_unload().save_pretrained(tmp_path)
+    assert relative_error(run(qk.from_pretrained(tmp_path)), expected) < 0.02
+
+
+def test_trainer_trains_an_adapter_on_a_model_quantized_while_loading(tmp_path):
+    hf, _ = pytest.importorskip("transformers"), pytest.importorskip("accelerate")
+    transformer("llama").save_pretrained(tmp_path)
+
+    def base():
+        return hf.AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=qk.hf.QKernelsConfig("nf4")
+        )
+
+    model = with_lora(base(), init_lora_weights=True, task_type="CAUSAL_LM")
+    arguments = hf.TrainingArguments(
+        tmp_path / "run", max_steps=3, learning_rate=0.03, use_cpu=True, report_to=[]
+    )
+    hf.Trainer(
+        model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in tokens()]
+    ).train()
+    reopened = peft.PeftModel.from_pretrained(base(), tmp_path / "run" / "checkpoint-3")
+    assert reopened(tokens(), labels=tokens()).loss < base()(tokens(), labels=tokens()).loss - 0.1
 
 
 @pytest.mark.slow
