@@ -24,7 +24,7 @@ CXX_FILES = $(shell find $(wildcard csrc tests examples benchmarks) -type f \
 COMPILE = "$(BIN)/python" setup.py --quiet build_ext --inplace 2>&1 \
 	| sed -uE 's|^(\[[0-9/]+\]) .* -c .*/(csrc/[^ ]+) -o .*|\1 \2|'
 
-.PHONY: help build test test-slow gpu-check gpu-check-wheels demo lint format dist clean
+.PHONY: help build test test-slow gpu-check gpu-check-wheels checkpoints demo lint format dist clean
 
 help: ## list the targets
 	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 12
@@ -66,6 +66,9 @@ gpu-check: ## on a GPU: build, test, sanitize and benchmark in under 8 minutes (
 gpu-check-wheels: ## download to .wheels what gpu-check needs beyond a usual PyTorch machine
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .wheels \
 		nvidia-cutlass==4.2.0.0 gfloat array-api-compat more-itertools
+
+checkpoints: ## have other tools write the tests' tiny checkpoints again (docs/interop.md)
+	PYTHON="$(PYTHON)" scripts/checkpoints/write.sh
 
 demo: $(VENV)/.with-models ## quantize GPT-2 to W8A8 and int4_zp; print their perplexity, size and speed
 	@"$(BIN)/python" examples/demo.py $(ARGS)

@@ -17,9 +17,9 @@ from qkernels.io.layouts.layout import (
     Layer,
     Shape,
     Source,
+    block_size,
     group_size,
     in_group_order,
-    refusal,
     setting,
 )
 from qkernels.io.layouts.words import from_words, to_words, word_count
@@ -103,9 +103,7 @@ def from_arguments(arguments: Config) -> Format:
     if strategy == "block":
         given = arguments.get("block_structure")
         sizes = [int(n) for n in given.split("x")] if isinstance(given, str) else given
-        if not isinstance(sizes, list) or len(sizes) != 2:
-            raise refusal("block_structure", given, "it must be two sizes")
-        block = (group_size("block_structure", sizes[0]), group_size("block_structure", sizes[1]))
+        block = block_size("block_structure", sizes)
     elif strategy in ("group", "tensor_group"):
         block = (1, group_size("group_size", size))
     else:
@@ -204,5 +202,7 @@ def read_layer(storage: str, format: Format, source: Source, shape: Shape) -> La
         if order is None:
             return Layer(QTensor(data, scale, format, shape=shape, **parts))
         codes = unpack(data, format, shape)
-    weight = QTensor.from_codes(codes if order is None else codes[:, order], scale, format, **parts)
+    weight = QTensor.from_codes(
+        codes if order is None else codes.index_select(1, order), scale, format, **parts
+    )
     return Layer(weight, permutation=order)

@@ -47,6 +47,12 @@ def group_size(key: str, value: Any) -> int:
     return value
 
 
+def block_size(key: str, value: Any) -> tuple[int, int]:
+    if not isinstance(value, list) or len(value) != 2:
+        raise refusal(key, value, "it must be two sizes")
+    return group_size(key, value[0]), group_size(key, value[1])
+
+
 @dataclass(frozen=True)
 class Source:
     """The stored tensors of one layer.
@@ -132,18 +138,31 @@ class Layout(ABC):
 
     def is_spare(self, name: str) -> bool:
         """Whether a tensor that no layer reads may be left in the file without changing the result."""
-        return bool(self.unmet) and name.rpartition(".")[2] in _ACTIVATION_SCALES
+        # A KV cache's scales mean nothing unless the config asks for such a cache, which is then unmet.
+        last = name.rpartition(".")[2]
+        return last in _CACHE_SCALES or (bool(self.unmet) and last in _ACTIVATION_SCALES)
 
     @abstractmethod
     def read(self, source: Source, shape: Shape) -> Layer:
         """The quantized layer whose float weight would be ``[out, in]``."""
 
+    def read_experts(self, source: Source, projection: str, shape: Shape) -> Layer:
+        """One ``[E, out, in]`` projection of experts that are stored together."""
+        raise ValueError(f"{source.prefix} holds its experts in one tensor, which this layout does not")
 
+
+_SCALES = ("scale", "zero_point", "global_scale")
+_CACHE_SCALES = {f"{owner}_{part}" for owner in ("q", "k", "v", "kv", "prob") for part in _SCALES}
 _ACTIVATION_SCALES = {
-    f"{owner}_{part}"
-    for owner in ("q", "k", "v", "kv", "prob", "input", "output")
-    for part in ("scale", "zero_point", "global_scale", "bias")
+    "k_bias",
+    "v_bias",
+    *(f"{owner}_{part}" for owner in ("input", "output") for part in _SCALES),
 }
+
+
+def unmet(config: Config, *keys: str) -> tuple[str, ...]:
+    """Those of these settings that are set, in the words of :attr:`Layout.unmet`."""
+    return tuple(f"{key} is {json.dumps(config[key])}" for key in keys if config.get(key))
 
 
 def in_group_order(source: Source, name: str, groups: Tensor, size: int) -> Tensor | None:
