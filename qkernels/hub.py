@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qkernels.formats import Format, as_format
-from qkernels.io import checkpoint, description
+from qkernels.io import checkpoint, description, foreign
 from qkernels.io.pretrained import METHOD
 from qkernels.model import layers
 from qkernels.model.language import import_transformers
@@ -129,6 +129,8 @@ def from_pretrained(
         model, info = cls.from_pretrained(folder, dtype=dtype or "auto", output_loading_info=True)
         if info["missing_keys"]:  # transformers only logs them, and draws them at random.
             raise ValueError(f"from_pretrained: {folder} has no tensor {min(info['missing_keys'])!r}")
+    elif foreign.is_foreign(folder):
+        return foreign.load_foreign(folder, input=input, dtype=dtype, device=device)
     elif not config:
         raise FileNotFoundError(f"from_pretrained: {folder} has neither {CONFIG} nor {description.FILE}")
     else:
