@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from qkernels.algorithms import nearest
+from qkernels.algorithms.feeders import Replay
+from qkernels.algorithms.folding import Folding
 from qkernels.algorithms.recipe import Recipe, checked_recipe, needs_data
 from qkernels.algorithms.smoothing import Choice, Tuner
 from qkernels.algorithms.statistics import Observation, observe
@@ -63,6 +65,7 @@ def quantize_model(
     simulate: bool = False,
     skip: str | Iterable[str] = DEFAULT_SKIP,
     embedding: Format | str | None = None,
+    fold: bool = False,
 ) -> Report:
     """Replaces the model's linear layers and experts with those of :mod:`qkernels.nn`, in place.
 
@@ -82,12 +85,17 @@ def quantize_model(
             ``"lm_head"`` also stands for output embeddings of any other name.
         embedding: the format of ``torch.nn.Embedding`` tables, or None to leave them as floats. A head that
             is tied to one shares its codes, even with ``"lm_head"`` in ``skip``, and is not smoothed.
+        fold: share the smoothing factors among the layers that read one input, and fold them into the norm or
+            linear layer that feeds them, so that the model can be exported. A layer with no such feeder is
+            not smoothed. The first calls that ``calibrate`` makes are repeated, to check each fold.
 
     Returns:
         What was done to each layer, and what was skipped and why. It prints as a table.
     """
     layers.check_model("quantize_model", model)
     recipe = checked_recipe(weight, input, smooth, static)
+    if fold and recipe.smooth is None:
+        raise ValueError("quantize_model: fold=True needs smooth, an alpha from 0 to 1 or 'auto'")
     if calibrate is None and needs_data(recipe):
         asked = "static=True" if static else f"smooth={smooth!r}"
         raise ValueError(
@@ -120,16 +128,20 @@ def quantize_model(
 
     def recipe_of(site: Site) -> Recipe:
         if site.table is None or table_format is None:
-            return recipe
+            return recipe._replace(smooth=None) if fold else recipe
         return recipe._replace(weight=table_format, smooth=None)
 
     linear = {site.name: site for site in sites if is_linear(model.get_submodule(site.name))}
-    observations = {} if calibrate is None else observe(model, list(linear), calibrate)
+    replay = Replay(calibrate) if fold and calibrate is not None else None
+    observations = {} if calibrate is None else observe(model, list(linear), replay or calibrate)
     for name, observation in observations.items():
         with layers.naming(name):
-            _check_observation(observation, recipe_of(linear[name]))
+            _check_observation(observation, recipe_of(linear[name]) if linear[name].table else recipe)
+    folding = None if replay is None else Folding(model, recipe, replay, observations)
 
     def tuner(site: Site) -> Tuner:
+        if folding is not None:
+            return Tuner(folding.module(site.name), recipe_of(site), folding.observation(site.name))
         return Tuner(model.get_submodule(site.name), recipe_of(site), observations.get(site.name))
 
     # The trials are thrown away and the winners built again: keeping them would hold a second, smaller model.
@@ -151,7 +163,12 @@ def quantize_model(
         if site.name in linear:
             source = tuner(site)
             layer, factors = source.build(choice, bool(simulate)), source.factors(choice)
-            input_amax = None if source.observation is None else source.observation.amax
+            input_amax = None if source.observation is None else observations[site.name].amax
+            if folding is not None:
+                choice, factors = (
+                    choice._replace(alpha=folding.alphas.get(site.name)),
+                    folding.columns.get(site.name),
+                )
         else:
             layer = nearest.build(module, recipe_of(site))
         size, float_size = layer.nbytes, model_bytes(module)
@@ -176,6 +193,8 @@ def quantize_model(
             smoothed_amax=input_amax if input_amax is None or factors is None else input_amax / factors,
             shares=shares,
         )
+        if folding is not None and len(rows) == len(sites):  # Here, where Ctrl-C still waits.
+            folding.finish()
         return layer
 
     remedy = "to finish, call quantize_model again with the same arguments"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -94,6 +95,15 @@ class Observation:
         this, a search prefers scales that fit each channel tightly, and that clip everywhere once in use.
         """
         return torch.where(rows.abs() == self.amax, rows + rows.sign() * (self.amax - self._runner_up), rows)
+
+    def divided(self, factors: Tensor) -> Observation:
+        """What would have been seen, had each channel been divided by its factor."""
+        other = copy.deepcopy(self)
+        other.amax, other.reach = self.amax / factors, self.reach / factors
+        other._runner_up = self._runner_up / factors
+        for sample in (other._extreme, other._random):
+            sample.rows = sample.rows / factors
+        return other
 
     def join_ranks(self) -> None:
         """Takes the maxima over all processes. The sample stays local: errors measured on it are summed."""

@@ -9,13 +9,18 @@ import qkernels as qk
 
 from .tiny import mlp, randn, relative_error, run, transformer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*vLLM fuses")
-
+WIDE = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 256, "num_hidden_layers": 1}
 EXPORTS = {
     "w8a8": {"weight": "int8", "input": "int8"},
     "w8a8 static": {"weight": "int8", "input": "int8_tensor", "static": True},
     "w8a8 with head": {"weight": "int8", "input": "int8", "skip": ()},
     "w8": {"weight": "int8"},
+    "w8 tensor": {"weight": "int8_tensor"},
+    "w8 zero points": {"weight": "int8:1:64:fp16:floor:zp"},
+    "w4": {"weight": "int4"},
+    "w4 groups": {"weight": "int4_group"},
+    "w4 zero points": {"weight": "int4_zp", "simulate": True},
+    "mxfp8": {"weight": "mxfp8"},
     "fp8": {"weight": "fp8", "input": "fp8"},
     "fp8 static": {"weight": "fp8_tensor", "input": "fp8_tensor", "static": True},
     "fp8 block": {"weight": "fp8_block", "input": "fp8_group"},
@@ -39,13 +44,11 @@ def read_back(model, directory, dtype):
 def test_transformers_reads_the_export(name, tmp_path):
     recipe = EXPORTS[name]
     # compressed-tensors unpacks 4-bit weights to bf16, and cannot run them in an fp32 model.
-    dtype = torch.bfloat16 if "fp4" in name else torch.float32
-    model = transformer("llama", hidden_size=128, head_dim=32, intermediate_size=256, num_hidden_layers=1).to(
-        dtype
-    )
+    dtype = torch.bfloat16 if "fp4" in name or "mx" in name else torch.float32
+    model = transformer("llama", **WIDE).to(dtype)
     original = run(model)
     report = qk.quantize_model(model, **recipe, calibrate=run)
-    qk.export_compressed_tensors(model, tmp_path)
+    qk.export_compressed_tensors(model, tmp_path, vllm="nvfp4" not in name)  # Which would round it again.
     loaded = read_back(model, tmp_path, dtype)
 
     logits = run(loaded)  # The first call decompresses.
@@ -56,7 +59,13 @@ def test_transformers_reads_the_export(name, tmp_path):
         torch.testing.assert_close(theirs.weight.float(), expected, atol=0, rtol=2 * torch.finfo(dtype).eps)
         # Its own rule for a dynamic scale differs from ours for int8 (amax / 127.5) and for the floor rule.
         tolerance = (
-            0.2 if name == "mxfp4 floor" else 0.05 if "fp4" in name else 0.012 if "w8a8" in name else 1e-3
+            0.2
+            if name == "mxfp4 floor"
+            else 0.05
+            if dtype == torch.bfloat16
+            else 0.012
+            if "w8a8" in name
+            else 1e-3
         )
         x = (0.01 * randn(1, 5, ours.in_features)).to(dtype)
         assert relative_error(theirs(x), ours(x)) < tolerance
@@ -84,13 +93,17 @@ def test_nvfp4_scale_convention_and_nibble_order(tmp_path):
 
 
 @pytest.mark.parametrize("simulate", [False, True])
-def test_fused_nvfp4_layers_can_share_a_scale(simulate, tmp_path):
+def test_fused_nvfp4_layers_can_share_a_scale(simulate, tmp_path, recwarn):
     model = transformer("llama").bfloat16()
     original = run(model)
     qk.quantize_model(model, "nvfp4", simulate=simulate)
-    with pytest.warns(UserWarning, match=r"q_proj.*share_scales=True"):
-        qk.export_compressed_tensors(model, tmp_path)
-    qk.export_compressed_tensors(model, tmp_path, share_scales=True)
+    qk.export_compressed_tensors(model, tmp_path / "asked", share_scales=True)
+    assert not [warning for warning in recwarn if "fuses" in str(warning.message)]
+    qk.export_compressed_tensors(model, tmp_path)
+    assert len([warning for warning in recwarn if "rounded again" in str(warning.message)]) == (not simulate)
+    assert (tmp_path / "model.safetensors").read_bytes() == (
+        tmp_path / "asked/model.safetensors"
+    ).read_bytes()
     tensors = load_file(tmp_path / "model.safetensors")
     assert len({tensors[f"model.layers.1.self_attn.{n}_proj.weight_global_scale"].item() for n in "qkv"}) == 1
     shared = run(read_back(model, tmp_path, torch.bfloat16))
@@ -106,11 +119,10 @@ def test_fused_nvfp4_layers_can_share_a_scale(simulate, tmp_path):
         ({"weight": "fp8", "input": "fp8_block"}, "fp8_block inputs"),
         ({"weight": "nvfp4", "input": "nvfp4"}, "static=True"),
         ({"weight": "mxfp4"}, "'2'.*33 inputs"),
-        ({"weight": "int8:1:-1:fp32:floor:zp"}, "'0'.*weights, for their zero_point"),
-        ({"weight": "int8", "input": "int8:1:-1:fp32:floor:zp"}, "inputs, for their zero_point"),
-        ({"weight": "int8:1:-1:bf16:floor"}, "for their bf16 scales"),
-        ({"weight": "int7:1:-1:fp32:floor"}, "for their int7 elements"),
-        ({"weight": "int4_zp", "simulate": True}, "int4 elements and fp16 scales and zero_point"),
+        ({"weight": "int8:1:-1:fp32:floor:zp", "input": "int8"}, "'0'.*weights with int8 inputs"),
+        ({"weight": "int7:1:-1:fp32:floor"}, "'0'.*no int7.* weights"),
+        ({"weight": "int4_group", "input": "int8"}, "int4_group weights with int8 inputs"),
+        ({"weight": "int4_zp", "simulate": True}, "'0'.*64 inputs"),
     ],
 )
 def test_what_the_layout_cannot_express_is_refused_by_name(recipe, message, tmp_path):
@@ -121,11 +133,26 @@ def test_what_the_layout_cannot_express_is_refused_by_name(recipe, message, tmp_
     assert not (tmp_path / "out").exists()
 
 
-def test_a_rotated_layer_is_refused(tmp_path):
-    model = nn.Sequential(qk.nn.Linear.from_float(nn.Linear(64, 8), "int8", rotate=32))
-    with pytest.raises(ValueError, match=r"'0'.*rotate=32"):
+def test_a_permuted_layer_is_refused(tmp_path):
+    weight = qk.quantize(randn(8, 64), "int8")
+    model = nn.Sequential(qk.nn.Linear.from_quantized(weight, permutation=torch.arange(64).flip(0)))
+    with pytest.raises(ValueError, match=r"'0'.*activation order"):
         qk.export_compressed_tensors(model, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_compressed_tensors_runs_a_rotation_as_the_layer_does(tmp_path):
+    transform = pytest.importorskip("compressed_tensors.transform")
+    model = nn.Sequential(nn.Linear(64, 8, bias=False))
+    rotated = nn.Sequential(qk.nn.Linear.from_float(model[0], "int8", rotate=32))
+    with pytest.warns(UserWarning, match="transformers ignores rotations"):
+        qk.export_compressed_tensors(rotated, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["transform_config"]
+    transform.apply_transform_config(model, transform.TransformConfig.model_validate(config))
+    assert relative_error(model[0].weight, rotated[0].weight.dequantize()) < 0.01
+    assert relative_error(model(randn(3, 64)), rotated(randn(3, 64))) < 0.01
+    stored = load_file(tmp_path / "model.safetensors")["0.hadamard32_input.weight"]
+    assert torch.equal(stored, model[0].hadamard32_input.weight)
 
 
 def test_conv1d_and_float_models_are_refused(tmp_path):

@@ -1,0 +1,147 @@
+"""Smoothing with no work at run time: layers that read one input share factors, and its feeder divides."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from qkernels.algorithms.feeders import Link, Replay, find_links, norm_parameters
+from qkernels.algorithms.recipe import Recipe
+from qkernels.algorithms.smoothing import ALPHAS, Choice, Tuner, smoothing_factors
+from qkernels.algorithms.statistics import Observation
+from qkernels.model import layers
+from qkernels.nn import is_linear, weight_matrix
+
+LIMIT = 2.0**8  # Of a factor, about their geometric mean of 1. The weights that take it may be fp16.
+
+
+class _SharedTuner(Tuner):
+    """Measures one layer under factors that were chosen for several."""
+
+    shared: Tensor | None = None
+
+    def factors(self, choice: Choice) -> Tensor | None:
+        return self.shared
+
+
+def _feeder_factors(feeder: Any, link: Link, input_amax: Tensor, weight_amax: Tensor, alpha: float) -> Tensor:
+    """A factor for each of the feeder's channels. Columns that come from one channel must share it."""
+    used, column_to_used = link.channels.unique(return_inverse=True)
+    inputs, weights = (
+        amax.new_zeros(len(used)).scatter_reduce(0, column_to_used, amax, "amax")
+        for amax in (input_amax, weight_amax)
+    )
+    chosen = smoothing_factors(inputs, weights, alpha)
+    factors = chosen.new_ones(link.width)
+    factors[used] = (chosen / chosen.log().mean().exp()).clamp(1 / LIMIT, LIMIT)
+    if link.offset is None:
+        return factors
+    # A 16-bit weight rounds, badly so near -offset. The readers take the factor that the norm really applies.
+    before = feeder.weight.detach().float().cpu() + link.offset
+    real = before / (norm_parameters(feeder, factors, link.offset)["weight"].float().cpu() + link.offset)
+    return torch.where(real.isfinite() & (real > 0), real, 1)
+
+
+class Folding:
+    """Chooses the factors, and gives each module as it is with them. Only :meth:`finish` changes the model.
+
+    Args:
+        observations: the inputs of the linear layers that will be quantized, by name.
+
+    Attributes:
+        alphas: the alpha of each of those layers that is smoothed.
+        columns: the factors that each reader's columns are multiplied by.
+    """
+
+    def __init__(
+        self, model: Module, recipe: Recipe, replay: Replay, observations: Mapping[str, Observation]
+    ) -> None:
+        self.model, self.observations = model, observations
+        self.alphas: dict[str, float] = {}
+        self.columns: dict[str, Tensor] = {}
+        self._rows: dict[str, tuple[Tensor, float | None]] = {}
+        links = find_links(model, replay, observations)
+        if not links:
+            warnings.warn(
+                "quantize_model: no layer is smoothed, since none reads a norm or linear layer that could "
+                "take its factors; without fold=True each layer divides its own input",
+                stacklevel=3,
+            )
+        for link in layers.progress(links, "Smoothing", unit="input"):
+            with layers.naming(link.readers[0]):
+                self._choose(link, recipe)
+
+    def _choose(self, link: Link, recipe: Recipe) -> None:
+        once = recipe._replace(smooth=None)
+        tuners = [
+            _SharedTuner(self.model.get_submodule(name), once, self.observations[name])
+            for name in link.readers
+            if name in self.observations
+        ]
+        input_amax = torch.stack(
+            [self.observations[n].amax for n in link.readers if n in self.observations]
+        ).amax(0)
+        weight_amax = torch.stack([tuner.weight_amax for tuner in tuners]).amax(0)
+        feeder = self.model.get_submodule(link.feeder)
+
+        def error(alpha: float | None) -> float:
+            for tuner in tuners:
+                tuner.shared = None if alpha is None else factors(alpha)[link.channels]
+            return sum(tuner.choose()[1] ** 2 for tuner in tuners)
+
+        def factors(alpha: float) -> Tensor:
+            return _feeder_factors(feeder, link, input_amax, weight_amax, alpha)
+
+        alpha = min(ALPHAS, key=error) if isinstance(recipe.smooth, str) else recipe.smooth
+        if alpha is not None:
+            self._rows[link.feeder] = factors(alpha), link.offset
+            self.columns.update(dict.fromkeys(link.readers, factors(alpha)[link.channels]))
+            self.alphas.update(dict.fromkeys(link.readers, alpha))
+
+    def _values(self, name: str, module: Any) -> dict[str, Tensor]:
+        rows, offset = self._rows.get(name, (None, None))
+        if not is_linear(module):
+            assert rows is not None and offset is not None
+            return norm_parameters(module, rows, offset)
+        weight = module.weight.detach().to(torch.promote_types(module.weight.dtype, torch.float32), copy=True)
+        matrix = weight if weight_matrix(module) is module.weight else weight.t()
+        values = {"weight": weight}
+        if name in self.columns:
+            matrix *= self.columns[name].to(weight.device)
+        if rows is not None:
+            matrix /= rows.to(weight.device)[:, None]
+            if module.bias is not None:
+                values["bias"] = module.bias.detach() / rows.to(weight.device)
+        return {key: value.to(getattr(module, key).dtype) for key, value in values.items()}
+
+    @torch.inference_mode(False)
+    def module(self, name: str) -> Module:
+        """The named module, or a copy of it with the factors in its parameters."""
+        module = self.model.get_submodule(name)
+        if name not in self.columns and name not in self._rows:
+            return module
+        folded, values = copy.copy(module), self._values(name, module)
+        folded._parameters = {
+            key: Parameter(values[key], old.requires_grad) if old is not None and key in values else old
+            for key, old in module._parameters.items()
+        }
+        return folded
+
+    def observation(self, name: str) -> Observation:
+        """The named layer's input, as it is once its feeder divides."""
+        seen = self.observations[name]
+        return seen.divided(self.columns[name]) if name in self.columns else seen
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Puts the factors into the modules that stay float. Call it once, as the others are replaced."""
+        for name in (self.columns.keys() | self._rows.keys()) - self.observations.keys():
+            module = self.model.get_submodule(name)
+            for key, value in self._values(name, module).items():
+                getattr(module, key).data.copy_(value)
