@@ -180,10 +180,12 @@ def test_thread_count_changes_no_bit_of_an_int8_product(m):
         assert_same_bits(on_threads(qk.linear, threads)(**inputs), expected)
 
 
-@pytest.mark.parametrize("w", ["fp8", "nvfp4", "int4_zp"])
+@pytest.mark.parametrize(
+    ("x", "w"), [("float", "fp8"), ("float", "nvfp4"), ("float", "int4_zp"), ("int8_group", "int4_zp")]
+)
 @pytest.mark.parametrize("m", [1, 5, 40])
-def test_a_float_product_has_the_same_bits_however_threads_share_it(m, w):
-    inputs = ProductCase("float", w, (m, 2051, 1100), values="codes", bias=True).inputs()
+def test_a_float_product_has_the_same_bits_however_threads_share_it(m, x, w):
+    inputs = ProductCase(x, w, (m, 2051, 1100), values="codes", bias=True).inputs()
     expected = on_threads(qk.linear, 1)(**inputs)
     for threads in (2, 2, 5, 16):
         assert_same_bits(on_threads(qk.linear, threads)(**inputs), expected)

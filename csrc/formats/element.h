@@ -31,6 +31,7 @@ QK_INLINE constexpr Element integer_element(int32_t bits) {
 constexpr Element kInt8 = integer_element(8);
 constexpr Element kE4m3{ElementKind::floating, 8, 448.0f, 3, -6, 0x7F};
 constexpr Element kE5m2{ElementKind::floating, 8, 57344.0f, 2, -14, 0x7F, 0x7C};
+constexpr Element kE2m1{ElementKind::floating, 4, 6.0f, 1, 0};
 
 struct NamedElement {
   const char* name;
@@ -51,7 +52,7 @@ constexpr NamedElement kElements[] = {
     {"e5m2", kE5m2},
     {"e3m2", {ElementKind::floating, 6, 28.0f, 2, -2}},
     {"e2m3", {ElementKind::floating, 6, 7.5f, 3, 0}},
-    {"e2m1", {ElementKind::floating, 4, 6.0f, 1, 0}},
+    {"e2m1", kE2m1},
 };
 
 // ---- Small floats

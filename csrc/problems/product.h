@@ -31,6 +31,17 @@ QK_INLINE constexpr bool is_exact_int8(const Product& p) {
   return p.x_is_quantized && has_int8_rows(p.x.layout) && has_int8_rows(p.w.layout);
 }
 
+// Products that do not depend on one another. Only the CPU has it.
+struct ProductList {
+  const Product* products;
+  int64_t count;
+
+  template <class Use>
+  QK_INLINE void for_each(Use use) const {
+    for (int64_t i = 0; i < count; ++i) use(products[i]);
+  }
+};
+
 // The product for experts. Rows [offsets[g - 1], offsets[g]) of x, from 0 for the first group, are multiplied
 // by matrix g of w and take row g of the bias. Rows from the last offset on are zeros.
 //

@@ -1,8 +1,7 @@
-// The product for experts: each group that has rows is an ordinary product, and they take turns with the
-// scratch.
+// The product for experts: each group that has rows is an ordinary product, and they run side by side.
 #pragma once
 
-#include "cpu/gemm/product.h"
+#include "cpu/gemm/side_by_side.h"
 
 namespace qk::cpu {
 namespace {
@@ -10,32 +9,30 @@ namespace {
 class GroupedPlan {
  public:
   GroupedPlan(const GroupedProduct& problem, const Device& device, Arena& arena)
-      : problem_(problem), device_(device), x_(problem.all.x) {
+      : problem_(problem), x_(problem.all.x) {
     // A group may start in the middle of a block of x's rows, so each row gets a copy of its scales.
     if (problem.all.x_is_quantized && x_.layout.block_rows != 1) {
       x_.layout.block_rows = 1, x_.layout.row_blocks = x_.layout.rows;
       x_.scale = row_scales_ = arena.take<uint8_t>(x_.layout.blocks() * x_.layout.scale.bytes());
       if (x_.zero_point) x_.zero_point = row_zero_points_ = arena.take<int8_t>(x_.layout.blocks());
     }
-    int64_t bytes = 0;
-    for_each_group([&](const Product& p) { bytes = std::max(bytes, measure_product(p, device)); });
-    scratch_ = arena.take<uint8_t>(bytes);
+    products_.emplace(*this, device, arena);
   }
 
   void run() const {
     const Product& all = problem_.all;
     if (row_scales_) copy_for_each_row(all.x.scale, x_.layout.scale.bytes(), row_scales_);
     if (row_zero_points_) copy_for_each_row(all.x.zero_point, 1, row_zero_points_);
-    const int64_t end = for_each_group([&](const Product& p) { run_product(p, device_, scratch_); });
+    products_->run();
+    const int64_t end = for_each([](const Product&) {});
     // In every float type, a value with all its bits set is NaN.
     const int64_t row_bytes = all.n * size_of(all.out_dtype), first = std::max<int64_t>(end, 0);
     memset(offset(all.out, first * row_bytes), end < 0 ? 0xFF : 0, (all.m - first) * row_bytes);
   }
 
- private:
-  // Returns the end of the last group, or -1 if it stopped at a bad offset.
+  // Calls `use` with each product. Returns the end of the last group, or -1 if it stopped at a bad offset.
   template <class Use>
-  int64_t for_each_group(Use use) const {
+  int64_t for_each(Use use) const {
     int64_t first = 0;
     for (int64_t group = 0; group < problem_.groups; ++group) {
       const int64_t end = problem_.offsets[group];
@@ -46,6 +43,7 @@ class GroupedPlan {
     return first;
   }
 
+ private:
   Product product_of(int64_t group, int64_t first, int64_t rows) const {
     Product p = problem_.all;
     p.m = rows;
@@ -73,10 +71,10 @@ class GroupedPlan {
   }
 
   const GroupedProduct& problem_;
-  const Device& device_;
   Quantized x_;
-  uint8_t *scratch_, *row_scales_ = nullptr;
+  uint8_t* row_scales_ = nullptr;
   int8_t* row_zero_points_ = nullptr;
+  std::optional<SideBySide<GroupedPlan>> products_;
 };
 
 }  // namespace

@@ -7,7 +7,8 @@
 
 namespace qk::cpu {
 
-QK_REGISTER_KERNEL(Product, {measure_product, run_product});
+QK_REGISTER_KERNEL(Product, kAnyProduct);
+QK_REGISTER_PLAN(ProductList, SideBySide<ProductList>);
 QK_REGISTER_PLAN(GroupedProduct, GroupedPlan);
 
 }  // namespace qk::cpu

@@ -25,6 +25,20 @@ void execute(const Problem& problem, const Device& device, void* scratch) {
 template <class Problem, class Plan>
 constexpr Kernel<Problem> kPlanned{measure<Problem, Plan>, execute<Problem, Plan>};
 
+// A kernel that hands each problem to the one that `choose` picks for it.
+template <class Problem, const Kernel<Problem>& choose(const Problem&)>
+struct Chosen {
+  static int64_t scratch_bytes(const Problem& p, const Device& device) {
+    return choose(p).scratch_bytes(p, device);
+  }
+  static void run(const Problem& p, const Device& device, void* scratch) {
+    choose(p).run(p, device, scratch);
+  }
+};
+
+template <class Problem, const Kernel<Problem>& choose(const Problem&)>
+constexpr Kernel<Problem> kChosen{Chosen<Problem, choose>::scratch_bytes, Chosen<Problem, choose>::run};
+
 }  // namespace
 }  // namespace qk::cpu
 

@@ -121,5 +121,15 @@ QK_INLINE U dot(U sum, U a, U b) {
   return sum;
 }
 
+constexpr bool kPartialsAreNarrow = true;
+QK_INLINE U dot_small(U partial, U a, U b) {
+  partial = U(UH(partial) + UH(_mm256_maddubs_epi16(__m256i(a), __m256i(b))));
+  asm volatile("" : "+x"(partial));  // As in `dot`.
+  return partial;
+}
+QK_INLINE U widen_partials(U partial) { return U(_mm256_madd_epi16(__m256i(partial), _mm256_set1_epi16(1))); }
+
+QK_INLINE UH load_u8_as_u16(const uint8_t* p) { return UH(_mm256_cvtepu8_epi16(load<__m128i>(p))); }
+
 }  // namespace
 }  // namespace qk::cpu

@@ -109,5 +109,11 @@ QK_INLINE U dot(U sum, U a, U b) {
   return sum;
 }
 
+constexpr bool kPartialsAreNarrow = false;
+QK_INLINE U dot_small(U partial, U a, U b) { return dot(partial, a, b); }
+QK_INLINE U widen_partials(U partial) { return partial; }
+
+QK_INLINE UH load_u8_as_u16(const uint8_t* p) { return UH(_mm512_cvtepu8_epi16(load<__m256i>(p))); }
+
 }  // namespace
 }  // namespace qk::cpu

@@ -94,5 +94,12 @@ QK_INLINE U dot(U sum, U a, U b) {
 #endif
 }
 
+constexpr bool kPartialsAreNarrow = false;
+QK_INLINE U dot_small(U partial, U a, U b) { return dot(partial, a, b); }
+QK_INLINE U widen_partials(U partial) { return partial; }
+
+QK_INLINE UH load_u8_as_u16(const uint8_t* p) { return UH(vmovl_u8(load<uint8x8_t>(p))); }
+QK_INLINE U load_shuffled(const uint8_t* p, U index) { return gather_bytes(load<I>(p), index); }
+
 }  // namespace
 }  // namespace qk::cpu

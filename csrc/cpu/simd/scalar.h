@@ -37,9 +37,6 @@ QK_INLINE void store_u16(uint8_t* p, I v) {
   for (int i = 0; i < kLanes; ++i) store(p + 2 * i, uint16_t(v[i]));
 }
 
-// Sets with more than four lanes also have `load_shuffled(p, bytes)`, where each byte picks one of the 16 at
-// p.
-
 // Packed 4-bit codes. The bits above each code are arbitrary.
 QK_INLINE I load_u4(const uint8_t* p) {
   const int32_t word = load<uint16_t>(p);
@@ -98,6 +95,25 @@ constexpr int kDotDepth = 1;
 constexpr bool kDotIsBiased = false;
 QK_INLINE U load_dot(const uint8_t* p) { return U(load_i8(p)); }
 QK_INLINE U dot(U sum, U a, U b) { return sum + a * b; }
+
+// The product of 4-bit codes. A lane holds four bytes, those of `a` below 128 and those of `b` signed, and
+// `dot_small` adds their products to a partial sum. That is the lane itself or, if kPartialsAreNarrow, its
+// two halves, which take two products each and which the caller keeps within 16 bits.
+constexpr bool kPartialsAreNarrow = true;
+QK_INLINE U dot_small(U partial, U a, U b) {
+  return U(UH(partial) + (UH(a) & 0xFF) * UH(H(UH(b) << 8) >> 8) + (UH(a) >> 8) * UH(H(b) >> 8));
+}
+QK_INLINE U widen_partials(U partial) { return U((I(partial << 16) >> 16) + (I(partial) >> 16)); }
+
+// Half a vector of bytes, each in 16 bits.
+QK_INLINE UH load_u8_as_u16(const uint8_t* p) { return UH{p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]}; }
+
+// Each byte of `index` is below 16, and picks one of the 16 at p.
+[[maybe_unused]] __attribute__((noinline)) U load_shuffled(const uint8_t* p, U index) {
+  Bytes bytes = Bytes(index);
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = p[bytes[i]];
+  return U(bytes);
+}
 
 }  // namespace
 }  // namespace qk::cpu

@@ -135,6 +135,25 @@ def _products() -> Iterator[ProductCase]:
         yield varied(x, w, (m, 32, 256), "signed", out_dtype=torch.float32)
 
 
+def _block_products() -> Iterator[ProductCase]:
+    """int8 inputs times block-scaled weights: each kind of code, under each length of stretch."""
+    dtypes = itertools.cycle(DTYPES)
+    weights = ["int4_group", "int4_zp", "int4_1x32_bf16_zp", "int4_rows", "int4_2x32_e4m3", "mxfp4", "nvfp4"]
+    weights += ["int8_group", "mxint8", "int8_rows_zp", "int8_1x64"]
+    for x, w in itertools.product(("int8", "int8_group"), weights):
+        for mnk, values in [
+            ((1, 19, 576), "signed"),
+            ((2, 35, 75), "codes"),
+            ((19, 21, 331), "signed"),
+            ((1, 8, 256), "least"),
+            ((9, 8, 256), "least"),
+        ]:
+            yield ProductCase(x, w, mnk, next(dtypes), values, bias=True, out_dtype=torch.float32)
+    for x, w in itertools.product(("int8_tensor", "int8_1x64"), ("int4_zp", "mxfp4", "int8")):
+        for m in (1, 50):
+            yield ProductCase(x, w, (m, 17, 200), next(dtypes), "nan", offset=1)
+
+
 def _large_products() -> Iterator[ProductCase]:
     dtypes = itertools.cycle(DTYPES)
     for m in (1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 31, 32, 33, 64, 97, 129, 257, 600):
@@ -153,6 +172,15 @@ def _large_products() -> Iterator[ProductCase]:
         for mnk in [(1, 301, 2304), (11, 130, 1152), (70, 150, 1280)]:
             yield ProductCase("float", w, mnk, next(dtypes), "signed")
     yield ProductCase("int8_rows_zp", "int8_rows_zp", (2, 3, 131_072), values="signed")
+    for x, w in [
+        ("int8_group", "int4_group"),
+        ("int8", "int4_zp"),
+        ("int8", "nvfp4"),
+        ("int8", "int8_group"),
+    ]:
+        for mnk in [(1, 301, 2304), (3, 130, 1160), (530, 150, 1280)]:
+            yield ProductCase(x, w, mnk, next(dtypes), "signed", bias=True)
+    yield from (ProductCase("int8", "int8_rows_zp", (m, 3, 65_536), values="least") for m in (1, 9))
 
 
 def _grouped() -> Iterator[GroupedCase]:
@@ -203,7 +231,7 @@ def _gpu_products() -> Iterator[ProductCase]:
 
 
 GPU_PRODUCTS = unique(_gpu_products())  # Only worth their time on real hardware.
-PRODUCTS, LARGE_PRODUCTS = unique(_products()), unique(_large_products())
+PRODUCTS, LARGE_PRODUCTS = unique([*_products(), *_block_products()]), unique(_large_products())
 GROUPED, LARGE_GROUPED = unique(_grouped()), unique(_large_grouped())
 BAD_OFFSETS = [
     GroupedCase(x, w, (9, 7, 128), ends, bias=True, activation="relu")
