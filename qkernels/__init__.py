@@ -10,6 +10,7 @@ from qkernels.algorithms.driver import freeze, quantize_model
 from qkernels.extension.native import info
 from qkernels.formats import FORMATS, Format
 from qkernels.functional import (
+    attention,
     cat,
     embedding,
     fake_quantize,
@@ -21,6 +22,7 @@ from qkernels.functional import (
     quantize,
     rms_norm_quantize,
 )
+from qkernels.fusion import fuse
 from qkernels.hub import from_pretrained
 from qkernels.io.checkpoint import load, save
 from qkernels.io.export import export_compressed_tensors
@@ -35,6 +37,7 @@ __all__ = [
     "Format",
     "QTensor",
     "Report",
+    "attention",
     "cat",
     "compat",
     "dequantize_model",
@@ -43,6 +46,7 @@ __all__ = [
     "fake_quantize",
     "freeze",
     "from_pretrained",
+    "fuse",
     "glu_quantize",
     "grouped_linear",
     "hadamard",

@@ -218,3 +218,16 @@ def grouped_linear(x: list[Tensor], w: list[Tensor], w_key: str, *rest: Any) -> 
     _expect(f"{op}: offsets", offsets, [torch.int32], w[0].shape[:1])
     dtype = out_dtype or (x[0].dtype if x_key is None else torch.float32)
     return _output(op, x[0], _product(op, x[0], w[0], bias, activation), dtype)
+
+
+def attention(q: Tensor, k: list[Tensor], k_key: str | None, *rest: Any) -> Tensor:
+    _expect("attention: q", q, FLOAT_DTYPES)
+    if q.dim() != 4:
+        raise ValueError(f"attention: q has shape {tuple(q.shape)}; use [batch, heads, tokens, columns]")
+    _, _, value_dim, *_ = rest
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], value_dim)
+
+
+def before_attention(x: Tensor, *rest: Any) -> Tensor:
+    q_weight, dim = rest[4][0], rest[-2].shape[3]
+    return x.new_empty(x.shape[0], q_weight.shape[0] // dim, x.shape[1], dim)

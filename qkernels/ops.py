@@ -153,3 +153,6 @@ hadamard, hadamard_no_grad = _with_and_without_gradient("hadamard", fakes.hadama
 linear, linear_no_grad = _with_and_without_gradient("linear_v2", fakes.linear)
 quantized_mm, quantized_mm_no_grad = _with_and_without_gradient("quantized_mm_v2", fakes.quantized_mm)
 grouped_linear, grouped_linear_no_grad = _with_and_without_gradient("grouped_linear", fakes.grouped_linear)
+attention = operator("attention", fakes.attention)
+before_attention = operator("before_attention", fakes.before_attention)
+after_attention = operator("after_attention", fake_like)

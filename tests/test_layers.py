@@ -21,6 +21,7 @@ PYTHON_LAYERS = [
     {"qtensor", "released"},
     {"functional", "reference"},
     {"nn", "torch_functions"},
+    {"fusion"},
     {"model"},
     {"algorithms", "io"},
     {"hf"},

@@ -38,31 +38,6 @@ bool is_per_block(const Call& call, const char* name, const Tensor& given, const
   return true;
 }
 
-GivenScale read_given(Call& call, const OptionalTensor& scale, const OptionalTensor& zero_point,
-                      const Layout& layout, int64_t count, bool batched) {
-  if (zero_point && !layout.has_zero_point) call.fail("a zero_point is given, but the format has none");
-  if (layout.has_zero_point && !(scale && zero_point)) {
-    call.fail("a ", scale ? "scale" : "zero_point", " is given without a ", scale ? "zero_point" : "scale",
-              "; this format needs both or neither");
-  }
-  call.expect_dtype("scale", *scale, layout.scale.is_power_of_two() ? ScalarType::Byte : ScalarType::Float);
-  GivenScale given;
-  if (!layout.scale.is_two_level()) {
-    given.per_block = is_per_block(call, "scale", *scale, layout, count, batched);
-  } else if (scale->numel() != 1 && scale->numel() != count) {
-    call.fail("scale has shape ", describe(scale->sizes()),
-              "; above e4m3 block scales it is the tensor's one scale",
-              batched ? ", or one for each matrix" : "");
-  }
-  given.data = call.read("scale", *scale);
-  if (zero_point) {
-    call.expect_dtype("zero_point", *zero_point, ScalarType::Char);
-    given.zero_point_per_block = is_per_block(call, "zero_point", *zero_point, layout, count, batched);
-    given.zero_point = static_cast<const int8_t*>(call.read("zero_point", *zero_point));
-  }
-  return given;
-}
-
 }  // namespace
 
 Format parse_format(const Call& call, std::string_view key) {
@@ -109,6 +84,31 @@ int32_t parse_rotation(const Call& call, const char* name, int64_t size, int64_t
     call.fail(name, " is ", size, "; it must be a power of two from 1 to ", kLargestRotation);
   if (cols % size != 0) call.fail(name, " is ", size, "; it must divide the ", cols, " columns");
   return static_cast<int32_t>(size);
+}
+
+GivenScale read_given(Call& call, const OptionalTensor& scale, const OptionalTensor& zero_point,
+                      const Layout& layout, int64_t count, bool batched) {
+  if (zero_point && !layout.has_zero_point) call.fail("a zero_point is given, but the format has none");
+  if (layout.has_zero_point && !(scale && zero_point)) {
+    call.fail("a ", scale ? "scale" : "zero_point", " is given without a ", scale ? "zero_point" : "scale",
+              "; this format needs both or neither");
+  }
+  call.expect_dtype("scale", *scale, layout.scale.is_power_of_two() ? ScalarType::Byte : ScalarType::Float);
+  GivenScale given;
+  if (!layout.scale.is_two_level()) {
+    given.per_block = is_per_block(call, "scale", *scale, layout, count, batched);
+  } else if (scale->numel() != 1 && scale->numel() != count) {
+    call.fail("scale has shape ", describe(scale->sizes()),
+              "; above e4m3 block scales it is the tensor's one scale",
+              batched ? ", or one for each matrix" : "");
+  }
+  given.data = call.read("scale", *scale);
+  if (zero_point) {
+    call.expect_dtype("zero_point", *zero_point, ScalarType::Char);
+    given.zero_point_per_block = is_per_block(call, "zero_point", *zero_point, layout, count, batched);
+    given.zero_point = static_cast<const int8_t*>(call.read("zero_point", *zero_point));
+  }
+  return given;
 }
 
 Cast read_cast(Call& call, const Tensor& x, const Format& format, const OptionalTensor& scale,

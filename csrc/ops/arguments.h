@@ -13,6 +13,10 @@ Activation parse_activation(const Call& call, const OptionalText& name);
 // The size of a Hadamard matrix for rows of `cols` values. `name` is for messages.
 int32_t parse_rotation(const Call& call, const char* name, int64_t size, int64_t cols);
 
+// For one matrix or a batch of `count`. At least one of the two is given.
+GivenScale read_given(Call& call, const OptionalTensor& scale, const OptionalTensor& zero_point,
+                      const Layout& layout, int64_t count = 1, bool batched = false);
+
 // A cast of `x`, or of its first matrix if it is `batched`, still without its outputs.
 Cast read_cast(Call& call, const Tensor& x, const Format& format, const OptionalTensor& scale,
                const OptionalTensor& zero_point, bool batched = false);

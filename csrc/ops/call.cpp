@@ -154,6 +154,17 @@ const void* Call::read(const char* name, const Tensor& tensor) {
   return kept_.emplace_back(copy_of(tensor)).const_data_ptr();
 }
 
+const void* Call::read_heads(const char* name, const Tensor& tensor, Strides& strides) {
+  check_tensor(name, tensor);
+  const bool in_place = (tensor.size(3) <= 1 || tensor.stride(3) == 1) &&
+                        reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % tensor.element_size() == 0;
+  const Tensor& source = in_place ? tensor : kept_.emplace_back(copy_of(tensor));
+  const auto sizes = source.sizes(), steps = source.strides();
+  const auto stride = [&](int axis) { return sizes[axis] == 1 ? 0 : steps[axis]; };
+  strides = {stride(0), stride(1), stride(2)};
+  return source.const_data_ptr();
+}
+
 Dense Call::read_floats(const char* name, const Tensor& tensor) {
   const DType dtype = float_dtype(name, tensor.scalar_type());
   return {read(name, tensor), dtype};

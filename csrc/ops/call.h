@@ -16,6 +16,7 @@
 #include "cpu/runtime/backend.h"
 #include "cuda/backend.h"
 #include "ops/text.h"
+#include "problems/attention.h"
 #include "problems/cast.h"
 #include "problems/product.h"
 
@@ -70,6 +71,8 @@ class Call {
 
   // The tensor's elements in row-major order, copied if its strides need that. Valid while the call lives.
   const void* read(const char* name, const Tensor& tensor);
+  // A tensor of four dimensions, copied only if its last is not contiguous. An axis of size 1 gets stride 0.
+  const void* read_heads(const char* name, const Tensor& tensor, Strides& strides);
   Dense read_floats(const char* name, const Tensor& tensor);
   // A float32 tensor of any shape that has `count` elements.
   const float* read_fp32(const char* name, const Tensor& tensor, int64_t count);
@@ -101,7 +104,7 @@ class Call {
     copy_back();
   }
 
- private:
+  // For problems that only the CPU has. An operator that used write() ends with copy_back().
   template <class Problem>
   void launch_on_cpu(const Problem& problem) {
     const cpu::Device device = cpu_device();
@@ -111,6 +114,9 @@ class Call {
     run(problem, device, empty({bytes}, ScalarType::Byte).mutable_data_ptr());
   }
 
+  void copy_back();
+
+ private:
   // The scratch is freed once the work is enqueued: torch's allocator reuses it in the same stream's order.
   template <class Problem>
   void launch_on_cuda([[maybe_unused]] const Problem& problem) const {
@@ -130,7 +136,6 @@ class Call {
   cuda::Device cuda_device() const;
   void check_tensor(const char* name, const Tensor& tensor) const;
   Tensor copy_of(const Tensor& tensor) const;
-  void copy_back();
 
   const char* op_;
   const char* first_name_;

@@ -21,6 +21,10 @@ struct Operand {
 Operand read_operand(Call& call, const char* name, const TensorList& parts, const Format& format,
                      int64_t cols);
 
+constexpr size_t part_count(const Format& format) {
+  return 2 + format.scale.is_two_level() + format.has_zero_point;
+}
+
 // The codes, which come first and give an operand its device and leading dimensions.
 const Tensor& data_of(const char* op, const char* name, const TensorList& parts);
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from qkernels.fusion import unfuse
 from qkernels.model import layers, spared
 from qkernels.nn import Embedding, Experts, GroupedLinear, Linear, adapters
 from qkernels.nn.dequantized import float_form
@@ -63,5 +64,5 @@ def dequantize_model(model: Model) -> Model:
     remedy = "to finish, call dequantize_model again"
     layers.replace_all(model, [names for names, _ in sites], build, remedy, verb="dequantiz")
     if sites:
-        model.apply(_unmark)
+        model.apply(_unmark).apply(unfuse)
     return model

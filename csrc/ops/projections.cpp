@@ -1,0 +1,106 @@
+#include "ops/projections.h"
+
+#include <cstring>
+
+#include "ops/arguments.h"
+#include "problems/decoder.h"
+
+namespace qk::ops {
+namespace {
+
+bool same_contents(Call::Region a, Call::Region b) {
+  if (!a.data || !b.data) return a.data == b.data;
+  return a.bytes == b.bytes && memcmp(a.data, b.data, a.bytes) == 0;
+}
+
+bool prepare_alike(const Projection& first, const Projection& second) {
+  const Cast &a = first.input, &b = second.input;
+  const Layout &x = a.layout, &y = b.layout;
+  return first.quantizes_input == second.quantizes_input && x.element == y.element && x.scale == y.scale &&
+         x.rule == y.rule && x.has_zero_point == y.has_zero_point && x.block_rows == y.block_rows &&
+         x.block_cols == y.block_cols && a.rotate == b.rotate &&
+         same_contents({a.smooth, 4 * x.cols}, {b.smooth, 4 * y.cols}) &&
+         same_contents(scale_region(a), scale_region(b)) &&
+         same_contents(zero_point_region(a), zero_point_region(b));
+}
+
+void prepare_x(Call& call, Dense x, const Projection& layer, Product& p) {
+  Cast cast = layer.input;
+  cast.x = p.x_dense = x;
+  p.x_is_quantized = layer.quantizes_input;
+  if (layer.quantizes_input) {
+    allocate_temporary_parts(call, cast);
+    call.launch_on_cpu(cast);
+    p.x = quantized(cast.out, cast.layout);
+  } else if (cast.transforms()) {
+    float* const out = reinterpret_cast<float*>(call.temporary(p.m * p.k * sizeof(float)));
+    call.launch_on_cpu(Transform{p.m, p.k, x, cast.smooth, cast.rotate, out});
+    p.x_dense = {out};
+  }
+}
+
+}  // namespace
+
+ProjectionReader::ProjectionReader(Call& call, const TensorList& tensors, const std::vector<Text>& formats,
+                                   const Shape& options, size_t layers)
+    : call_(call), tensors_(tensors), formats_(formats), options_(options) {
+  if (formats.size() != 2 * layers || options.size() != 2 * layers) {
+    call.fail("there are ", formats.size(), " formats and ", options.size(), " options; each of ", layers,
+              " layers has two of both");
+  }
+}
+
+const Tensor& ProjectionReader::next_tensor(const char* name) {
+  if (tensor_ == tensors_.size()) call_.fail("the tensors end before those of ", name, " do");
+  return tensors_[tensor_++];
+}
+
+Projection ProjectionReader::next(const char* name, int64_t rows, int64_t cols) {
+  const Text &w_key = formats_[2 * layer_], &x_key = formats_[2 * layer_ + 1];
+  const int64_t extras = options_[2 * layer_], rotate = options_[2 * layer_ + 1];
+  ++layer_;
+  const Format format = parse_format(call_, w_key);
+  TensorList parts;
+  parts.reserve(part_count(format));
+  while (parts.size() < part_count(format)) parts.push_back(next_tensor(name));
+  if (parts[0].dim() != 2 || parts[0].size(0) == 0)
+    call_.fail(name, " has shape ", describe(parts[0].sizes()), "; it must be [N, K], and not empty");
+  const auto extra = [&](Extras which) {
+    return extras & which ? OptionalTensor(next_tensor(name)) : std::nullopt;
+  };
+
+  Projection layer{read_operand(call_, name, parts, format, cols).first};
+  call_.matrix("the output", {rows, layer.outputs()});
+  layer.bias = call_.read_vector("bias", extra(kBias), layer.outputs());
+  layer.quantizes_input = x_key != "";
+  layer.input.layout = layout_of(layer.quantizes_input ? parse_format(call_, x_key) : format, rows, cols);
+  const OptionalTensor scale = extra(kScale), zero_point = extra(kZeroPoint);
+  if (scale || zero_point) {
+    if (!layer.quantizes_input)
+      call_.fail(name, " has an input scale, but no input format for it to apply to");
+    layer.input.given = read_given(call_, scale, zero_point, layer.input.layout);
+  }
+  read_transforms(call_, extra(kSmooth), rotate, layer.input);
+  if (layer.quantizes_input && has_int8_rows(layer.input.layout) && has_int8_rows(layer.w.layout) &&
+      cols >= kExactInt8Limit) {
+    call_.fail("K is ", cols, "; an int32 sum of int8 products needs K below ", kExactInt8Limit);
+  }
+  return layer;
+}
+
+void project(Call& call, Dense x, std::initializer_list<Projected> layers) {
+  std::vector<Product> products;
+  products.reserve(layers.size());
+  const Projection* last = nullptr;
+  for (const auto& [layer, out] : layers) {
+    Product p = last ? products.back() : Product{layer.input.layout.rows, 0, layer.w.layout.cols};
+    if (!last || !prepare_alike(*last, layer)) prepare_x(call, x, layer, p);
+    p.n = layer.outputs(), p.w = layer.w, p.bias = layer.bias, p.out = out, p.out_dtype = x.dtype;
+    products.push_back(p);
+    last = &layer;
+  }
+  if (products.size() == 1) return call.launch_on_cpu(products[0]);
+  call.launch_on_cpu(ProductList{products.data(), static_cast<int64_t>(products.size())});
+}
+
+}  // namespace qk::ops
