@@ -1,7 +1,9 @@
 """Matrix products beside fp32 and the peers. Shapes are (m, k, n). Every contender has its own weights."""
 
 from functools import partial
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -49,25 +51,32 @@ def onednn(x: Tensor, w: Tensor) -> Call:
     return partial(torch.ops.onednn.qlinear_pointwise, a, 1.0, 128, *rest)
 
 
-def onnxruntime_product(signed_weights: bool, x: Tensor, w: Tensor) -> Call:
+def onnxruntime_call(operator: str, a: Tensor, constants: dict[str, Any], **attributes: Any) -> Call:
+    """One operator on `a` and constants. With attributes, it is one of onnxruntime's own."""
     import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import helper, numpy_helper
 
-    a, b = unsigned(x).numpy(), (w if signed_weights else unsigned(w)).T.contiguous().numpy()
-    constants = {"b": b, "a_zero": a.dtype.type(128), "b_zero": b.dtype.type(0 if signed_weights else 128)}
+    array, domain = a.numpy(), "com.microsoft" if attributes else ""
     graph = helper.make_graph(
-        nodes=[helper.make_node("MatMulInteger", ["a", *constants], ["y"])],
+        nodes=[helper.make_node(operator, ["a", *constants], ["y"], domain=domain, **attributes)],
         name="product",
-        inputs=[helper.make_tensor_value_info("a", TensorProto.UINT8, a.shape)],
-        outputs=[helper.make_tensor_value_info("y", TensorProto.INT32, (len(x), len(w)))],
+        inputs=[helper.make_tensor_value_info("a", helper.np_dtype_to_tensor_dtype(array.dtype), a.shape)],
+        outputs=[helper.make_empty_tensor_value_info("y")],
         initializer=[numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
-    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it slows whoever runs next.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(["y"], {"a": a})[0]
+    return lambda: session.run(["y"], {"a": array})[0]
+
+
+def onnxruntime_product(signed_weights: bool, x: Tensor, w: Tensor) -> Call:
+    b = (w if signed_weights else unsigned(w)).T.contiguous().numpy()
+    zeros = {"a_zero": numpy.uint8(128), "b_zero": b.dtype.type(0 if signed_weights else 128)}
+    return onnxruntime_call("MatMulInteger", unsigned(x), {"b": b, **zeros})
 
 
 INT8_PEERS = {

@@ -1,0 +1,1 @@
+"""Whole models beside bf16 and llama.cpp."""
