@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from types import EllipsisType
 from typing import Any
@@ -16,9 +16,9 @@ from qkernels.io import foreign_layers
 from qkernels.io.foreign_folder import CONFIG_KEYS, Tensors, quantization_config
 from qkernels.io.foreign_sites import Finder, Site
 from qkernels.io.layouts import layout_of
-from qkernels.io.layouts.layout import Layer, Layout
+from qkernels.io.layouts.layout import Layout
 from qkernels.model import layers
-from qkernels.nn.float_layers import is_experts, is_linear
+from qkernels.nn.float_layers import is_experts
 from qkernels.qtensor import check_float_dtype
 
 
@@ -51,7 +51,7 @@ def _stand_ins(skeleton: Any, sites: dict[str, Site], dtype: torch.dtype) -> dic
     for name, site in sites.items():
         module = skeleton.get_submodule(name)
         for attribute, weight in module.named_parameters(recurse=False):
-            if site.experts or not attribute.endswith("bias"):
+            if site.experts or attribute in ("weight", "gate_up_proj", "up_proj", "down_proj"):
                 # NaN equals nothing, so two stored weights are never taken for one tied weight.
                 weights[f"{site.prefix}.{attribute}"] = torch.tensor(torch.nan, dtype=dtype).expand(
                     weight.shape
@@ -89,20 +89,21 @@ def _replace_sites(
     device: torch.device,
 ) -> None:
     names = layers.names_by_module(model)
-    tied: dict[int, list[Any]] = {}
+    owners = defaultdict(list)
     for module in names:
-        if is_linear(module) or isinstance(module, torch.nn.Embedding):
-            tied.setdefault(id(module.weight), []).append(module)
+        owners[module._parameters.get("weight")].append(module)
     for name, site in layers.progress(sites.items(), "Loading"):
         module = model.get_submodule(name)
+        tied = (
+            []
+            if is_experts(module)
+            else [other for other in owners.pop(module.weight) if other is not module]
+        )
         with layers.naming(name):
-            built = foreign_layers.build(module, site, layout, input).to(device)
-            layers.replace(model, names[module], built)
-            for other in () if is_experts(module) else tied[id(module.weight)]:
-                if other is not module:
-                    layers.replace(
-                        model, names[other], foreign_layers.standing_in(other, Layer(built.weight), input)
-                    )
+            built = foreign_layers.build([module, *tied], site, layout, input)
+        torch.nn.ModuleList(built).to(device)  # Together, so that tied codes stay shared.
+        for old, new in zip([module, *tied], built, strict=True):
+            layers.replace(model, names.pop(old), new)
 
 
 def _load(

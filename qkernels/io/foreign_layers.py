@@ -12,8 +12,9 @@ from torch import Tensor
 from qkernels.formats import Format
 from qkernels.io.foreign_sites import Site, projection_shapes
 from qkernels.io.layouts.layout import Layer, Layout, Source
-from qkernels.nn import Embedding, Experts, GroupedLinear, Linear
-from qkernels.nn.float_layers import expert_matrices, is_experts, weight_matrix
+from qkernels.nn import Embedding, Experts, GroupedLinear, Linear, inheritance
+from qkernels.nn.dequantized import weight_values
+from qkernels.nn.float_layers import expert_matrices, is_conv1d, is_experts, is_linear, weight_matrix
 from qkernels.qtensor import QTensor
 
 
@@ -80,36 +81,52 @@ def _experts(module: Any, site: Site, layout: Layout, input: Format | EllipsisTy
     return Experts.from_quantized(module, **projections)
 
 
-def standing_in(module: Any, layer: Layer, input: Format | EllipsisType | None) -> Linear | Embedding:
-    """The quantized form of a linear layer or an embedding, whose float weight is never read."""
-    built: Linear | Embedding
+def _is_plain(module: Any) -> bool:
+    """Whether a quantized layer does all that this module does. Routers, for one, also choose experts."""
     if isinstance(module, torch.nn.Embedding):
-        if layer.permutation is not None or layer.smooth is not None:
-            raise ValueError("it is an embedding, whose columns cannot be reordered or smoothed")
-        layer.weight.dtype = module.weight.dtype
+        return inheritance.lookup_obstacle(module) is None
+    return is_linear(module) and not inheritance.has_own_forward(module)
+
+
+def _standing_in(module: Any, layer: Layer, input: Format | EllipsisType | None) -> Any:
+    """The module's quantized form or, if it cannot have one, the module with the weight's values."""
+    dtype, is_table = module.weight.dtype, isinstance(module, torch.nn.Embedding)
+    if is_table and _is_plain(module) and layer.permutation is None and layer.smooth is None:
+        layer.weight.dtype = dtype
         built = Embedding.from_quantized(layer.weight)
     else:
-        built = _product(Linear, layer, module.bias, module.weight.dtype, input)
+        built = _product(Linear, layer, module.bias if is_linear(module) else None, dtype, input)
+        if is_table or not _is_plain(module):
+            values = weight_values(built).to(module.weight.device)
+            module.weight = torch.nn.Parameter(values.T.contiguous() if is_conv1d(module) else values)
+            if not (is_linear(module) and inheritance.computes_its_product(module)):
+                if input is ... and layer.input is not None:
+                    raise ValueError(
+                        f"a {type(module).__name__} runs in float, so its input cannot be {layer.input}; "
+                        "to open the model anyway, pass input=None, or a format for the other inputs"
+                    )
+                return module
     built.stand_in_for(module)
     return built
 
 
-def _check_all_read(source: Source, layout: Layout, module: Any) -> None:
+def _check_all_read(source: Source, layout: Layout) -> None:
     for name in sorted(source.headers.keys() - source.used):
-        is_loaded = name.endswith("bias") and getattr(module, name, None) is not None
         # AutoGPTQ gives every layer a bias.
-        if not (is_loaded or layout.is_spare(name) or (name == "bias" and not source.get(name, None).any())):
+        if not (layout.is_spare(name) or (name == "bias" and not source.get(name, None).any())):
             raise source.error(name, "has no use in this layout and model, so the result could be wrong")
 
 
-def build(module: Any, site: Site, layout: Layout, input: Format | EllipsisType | None) -> Any:
-    """Reads the tensors of one site, and gives the module to put there."""
-    built: torch.nn.Module
-    if is_experts(module):
-        built = _experts(module, site, layout, input)
+def build(
+    modules: list[Any], site: Site, layout: Layout, input: Format | EllipsisType | None
+) -> list[torch.nn.Module]:
+    """Reads one site, and gives a replacement for its module and for each of those that are tied to it."""
+    if is_experts(modules[0]):
+        built: list[Any] = [_experts(modules[0], site, layout, input)]
     else:
         assert site.source is not None
-        built = standing_in(module, layout.read(site.source, tuple(weight_matrix(module).shape)), input)
+        layer = layout.read(site.source, tuple(weight_matrix(modules[0]).shape))
+        built = [_standing_in(module, layer, input) for module in modules]
     for source in site.sources:
-        _check_all_read(source, layout, module)
+        _check_all_read(source, layout)
     return built

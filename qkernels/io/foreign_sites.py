@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from qkernels.formats import FLOAT_DTYPES
 from qkernels.io.foreign_folder import Tensors
 from qkernels.io.layouts.layout import Layout, Shape, Source
-from qkernels.nn.float_layers import expert_layout, is_experts, is_linear, weight_matrix
+from qkernels.nn.float_layers import expert_layout, is_experts, weight_matrix
 
 _PROJECTIONS = {
     **{name: name for name in ("gate_proj", "up_proj", "down_proj", "gate_up_proj")},
@@ -84,61 +85,72 @@ class Finder:
         return owner, self.model.get_submodule(owner)
 
     def _source(self, prefix: str, *names: str, module: Any = None) -> Source:
-        classes = ("Linear",) if module is None else tuple(cls.__name__ for cls in type(module).__mro__)
+        classes = tuple(cls.__name__ for cls in type(module).__mro__)
+        if "Embedding" not in classes:  # Experts and routers were linear layers to the tool that wrote them.
+            classes += ("Linear",)
         return Source(prefix, self.headers.get(prefix, {}), self.tensors.load, (prefix, *names), classes)
 
-    def _each_expert(self, prefix: str, name: str, module: Any, spellings: dict[str, str]) -> Site:
-        site, parent = Site(prefix), type(module).__name__
-        for projection, (count, *shape) in projection_shapes(module, "gate_up_proj" not in spellings).items():
+    def _each_expert(self, prefix: str, name: str, spellings: dict[str, str]) -> Site | None:
+        """Experts that are stored one by one. None if they are float."""
+        module = self.model.get_submodule(name)
+        site, shapes = Site(prefix), projection_shapes(module, split="gate_up_proj" not in spellings)
+        for projection, (count, *_) in shapes.items():
             stored = spellings.get(projection, projection)
             site.experts[projection] = [
-                self._source(f"{prefix}.{index}.{stored}", f"{name}.{index}.{projection}", name, parent)
+                self._source(f"{prefix}.{index}.{stored}", f"{name}.{index}.{projection}", name)
                 for index in range(count)
             ]
-            for source in site.experts[projection]:
-                if "weight" in source and not self.layout.is_quantized(source):
-                    raise source.error(
-                        "weight", "is float; a layer's experts must be all quantized or all float"
-                    )
-                self.layout.check(source, tuple(shape))
-        return site
+        quantized = any(map(self.layout.is_quantized, site.sources))
+        for projection, sources in site.experts.items():
+            for source in sources:
+                self.layout.check(source, shapes[projection][1:])
+                if not quantized:  # transformers would not say which expert is at fault.
+                    source.expect("weight", shapes[projection][1:])
+                elif "weight" in source and not self.layout.is_quantized(source):
+                    raise source.error("weight", "is float, but other experts of its layer are quantized")
+        return site if quantized else None
+
+    def _one_module(self, prefix: str) -> dict[str, Site]:
+        """The site of this stored layer, if it is quantized."""
+        name, module = self._owner(f"{prefix}.down_proj")
+        source = self._source(prefix, name, module=module)
+        if is_experts(module):
+            return {name: Site(prefix, source)} if self.layout.is_quantized(source) else {}
+        target, converted = self.target(f"{prefix}.weight")
+        name, module = self._owner(f"{prefix}.weight")
+        source = self._source(prefix, name, module=module)
+        is_matrix = target == f"{name}.weight" and self.state[target].dim() == 2
+        if is_matrix:
+            self.layout.check(source, tuple(weight_matrix(module).shape))
+        if not self.layout.is_quantized(source) or self._is_ignored(f"{prefix}.weight"):
+            return {}
+        if is_matrix and not converted:
+            return {name: Site(prefix, source)}
+        if not converted and all(self.target(f"{prefix}.{rest}")[0] for rest in source.headers):
+            return {}  # They are the model's own, and only named like a layout's.
+        raise ValueError(
+            f"{prefix} is quantized, with {', '.join(source.headers)}, but {type(self.model).__name__} "
+            + ("rearranges its weight while loading" if converted else "has no such layer")
+        )
 
     def sites(self) -> dict[str, Site]:
         """The modules to replace, by their names in the model. Raises for what the layout cannot run."""
         sites: dict[str, Site] = {}
         spellings: dict[str, dict[str, str]] = defaultdict(dict)
-        for prefix in self.headers:
-            quantized = self.layout.is_quantized(self._source(prefix))
-            if not quantized and "weight" not in self.headers[prefix]:
+        owner = cache(self._owner)
+        for prefix, headers in self.headers.items():
+            if "weight" not in headers and not self.layout.is_quantized(self._source(prefix)):
                 continue
             expert = _ONE_EXPERT.fullmatch(prefix)
-            name, module = self._owner(f"{expert[1] if expert else prefix}.down_proj")
-            if is_experts(module) and expert and int(expert[2]) < len(module.down_proj):
-                projection = _PROJECTIONS[expert[3]]
-                if quantized:
-                    spellings[expert[1]][projection] = expert[3]
-                else:
-                    source = self._source(prefix, f"{name}.{expert[2]}.{projection}")
-                    self.layout.check(source, source.header("weight").shape)
-                continue
-            if is_experts(module) and not expert:
-                sites[name] = Site(prefix, self._source(prefix, name, module=module))
-                continue
-            name, module = self._owner(f"{prefix}.weight")
-            is_layer = is_linear(module) or isinstance(module, torch.nn.Embedding)
-            source = self._source(prefix, name, module=module)
-            if is_layer:
-                self.layout.check(source, tuple(weight_matrix(module).shape))
-            if quantized and is_layer and not self.target(f"{prefix}.weight")[1]:
-                sites[name] = Site(prefix, source)
-            elif quantized and not self._is_ignored(f"{prefix}.weight"):
-                raise ValueError(
-                    f"{prefix} is quantized, with {', '.join(source.headers)}, but "
-                    f"{type(self.model).__name__} does not load it as a linear layer, embedding or expert"
-                )
+            module = owner(f"{expert[1]}.down_proj")[1] if expert else self.model
+            if expert and is_experts(module) and int(expert[2]) < len(module.down_proj):
+                spellings[expert[1]][_PROJECTIONS[expert[3]]] = expert[3]
+            else:
+                sites |= self._one_module(prefix)
         for prefix, stored in spellings.items():
-            name, module = self._owner(f"{prefix}.down_proj")
-            sites[name] = self._each_expert(prefix, name, module, stored)
+            name = owner(f"{prefix}.down_proj")[0]
+            if site := self._each_expert(prefix, name, stored):
+                sites[name] = site
         return sites
 
     def _is_ignored(self, name: str) -> bool:
@@ -151,8 +163,12 @@ class Finder:
         taken = set()
         for site in sites.values():
             for source in site.sources:
-                names = (f"{source.prefix}.{name}" for name in source.headers)
-                taken |= {n for n in names if not (site.source and n.endswith("bias") and self.target(n)[0])}
+                for rest in source.headers:
+                    name = f"{source.prefix}.{rest}"
+                    if site.source and rest != "weight" and self.target(name)[0]:
+                        source.used.add(rest)
+                    else:
+                        taken.add(name)
         kept = []
         for name, header in self.tensors.headers.items():
             if name in taken or self.layout.is_spare(name):

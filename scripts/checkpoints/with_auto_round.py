@@ -61,7 +61,6 @@ def write(name: str, folder: Path, format: str, model: dict[str, Any] | None = N
 MOE = {"kind": "qwen3_moe", "inner": 32}
 EACH_WIDTH = {
     "model.layers.0.self_attn.q_proj": {"bits": 2},
-    "model.layers.0.self_attn.o_proj": {"bits": 3},
     "model.layers.0.mlp.up_proj": {"bits": 8},
     "model.layers.0.mlp.down_proj": {"group_size": 64},
     "model.layers.0.self_attn.v_proj": {"bits": 16},

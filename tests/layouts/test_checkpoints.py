@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qkernels as qk
-from qkernels.io.foreign import is_foreign, load_foreign
+from qkernels.io.foreign import is_foreign
 from tests.layouts import checkpoints
 from tests.layouts.checkpoints import NAMES, ROOT
 
@@ -32,13 +32,15 @@ INPUTS = {
 
 def as_asked(name, **options):
     """With the checkpoint's own inputs."""
-    return load_foreign(ROOT / name, **({"input": "fp8_tensor"} if "kv-cache" in name else {}), **options)
+    return qk.from_pretrained(
+        ROOT / name, **({"input": "fp8_tensor"} if "kv-cache" in name else {}), **options
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_and_logits_are_the_writers(name):
     assert is_foreign(ROOT / name)
-    checkpoints.assert_as_written(load_foreign(ROOT / name, input=None, dtype=torch.float32), name)
+    checkpoints.assert_as_written(qk.from_pretrained(ROOT / name, input=None, dtype=torch.float32), name)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -62,3 +64,24 @@ def test_the_model_generates_in_its_own_dtype(name):
     assert model.dtype in (torch.bfloat16, torch.float16) and not model.training
     assert not any(t.is_meta or t.float().isnan().any() for t in (*model.parameters(), *model.buffers()))
     assert model.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
+
+
+def _save_pretrained(model, folder):
+    model.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("save", [qk.save, _save_pretrained])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_model_is_saved_and_opened_again(name, save, tmp_path):
+    model = as_asked(name)
+    save(model, tmp_path)
+    assert not is_foreign(tmp_path)
+    assert torch.equal(checkpoints.logits(qk.from_pretrained(tmp_path)), checkpoints.logits(model))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_dequantizing_gives_the_writers_float_model(name):
+    model = qk.dequantize_model(qk.from_pretrained(ROOT / name, input=None, dtype=torch.float32))
+    torch.testing.assert_close(
+        checkpoints.logits(model), checkpoints.expected(name)["logits"], rtol=0, atol=1e-4
+    )

@@ -89,14 +89,18 @@ class Source:
     def error(self, name: str, problem: str) -> ValueError:
         return ValueError(f"the tensor {self.prefix}.{name} {problem}")
 
-    def get(self, name: str, shape: Shape | None, *dtypes: torch.dtype) -> Tensor:
-        """A tensor that must have this shape, and one of these dtypes or else a float one."""
+    def expect(self, name: str, shape: Shape | None, *dtypes: torch.dtype) -> None:
+        """Checks that a tensor has this shape, and one of these dtypes or else a float one."""
         header, dtypes = self.header(name), dtypes or FLOAT_DTYPES
         if header.dtype not in dtypes:
             raise self.error(name, f"is {header.dtype}; it must be {' or '.join(map(str, dtypes))}")
         # One number is stored as (), (1,) or (1, 1), by the writer's taste.
         if shape is not None and tuple(header.shape) != shape and not {*header.shape, *shape} <= {1}:
             raise self.error(name, f"has shape {tuple(header.shape)}; it must be {shape}")
+
+    def get(self, name: str, shape: Shape | None, *dtypes: torch.dtype) -> Tensor:
+        """Reads a tensor, after the checks of :meth:`expect`."""
+        self.expect(name, shape, *dtypes)
         self.used.add(name)
         tensor = self.load(f"{self.prefix}.{name}")
         return tensor if shape is None else tensor.reshape(shape)
