@@ -72,7 +72,7 @@ def _checkpoint(folder: Path, config: dict[str, Any]) -> Any:
         name: value for name, value in (config or notes["config"]).items() if name != "quantization_config"
     }
     with torch.device("meta"):
-        model = cls._from_config(cls.config_class.from_dict(config))
+        model = cls._from_config(cls.config_class.from_dict(cls.config_class._decode_special_floats(config)))
     if generation := _json(folder / GENERATION) or notes.get("generation_config"):
         model.generation_config = import_transformers().GenerationConfig.from_dict(generation)
     model.name_or_path = model.config.name_or_path = str(folder)

@@ -84,6 +84,9 @@ class Quantizer(HfQuantizer):
                 layers.replace(model, names, layer)
                 self.is_qat_trainable |= getattr(layer, "simulate", False)
         layers.adapt(model)
+        for module in model.modules():  # Some models would run other code for it than after quantize_model.
+            if hasattr(vars(module).get("config"), "_is_quantized"):
+                del module.config._is_quantized
         return model
 
     def is_serializable(self, *args: Any, **options: Any) -> bool:

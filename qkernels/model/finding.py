@@ -82,6 +82,13 @@ def _routers(model: Module) -> set[Module]:
     return found
 
 
+def _rescaled(model: Module) -> set[Module]:
+    """The layers whose weights RWKV divides or multiplies whenever it changes between training and not."""
+    models: list[Any] = [module for module in model.modules() if hasattr(type(module), "_rescale_layers")]
+    blocks = [block for rwkv in models if rwkv.config.rescale_every > 0 for block in rwkv.blocks]
+    return {layer for block in blocks for layer in (block.attention.output, block.feed_forward.value)}
+
+
 def _weight_obstacle(weight: Any, dimensions: int, allow_meta: bool) -> str | None:
     if weight is None:
         return "its weight is computed, not stored"
@@ -164,6 +171,7 @@ def find_layers(
         for parameter in module.parameters(recurse=False):
             owners[id(parameter)].append(module)
     kept = dict.fromkeys(_routers(model), "it belongs to a router")
+    kept |= dict.fromkeys(_rescaled(model), "its model writes to its weight")
     kept |= dict.fromkeys(_adapters(model), "it belongs to an adapter")
     heads = _heads(model) if HEAD in skip else set()
 

@@ -200,6 +200,21 @@ def test_from_pretrained_takes_a_dtype_and_an_input(write, tmp_path):
     assert half.generate(tokens(1), min_new_tokens=3).shape == (1, 19)
 
 
+@pytest.mark.filterwarnings("ignore:.*no quantized kernel")
+@pytest.mark.parametrize(
+    "kind",
+    ["rwkv", "mamba2", "falcon_mamba"],
+    ids=["writes to weights", "has Inf in its config", "asks whether it is quantized"],
+)
+def test_an_odd_model_reopens(kind, tmp_path):
+    model = transformer(kind)
+    qk.quantize_model(model, "int8", "int8")
+    model.save_pretrained(tmp_path / "theirs")
+    qk.save(model, tmp_path / "ours")
+    for folder in tmp_path.iterdir():
+        assert_same_model(qk.from_pretrained(folder), model)
+
+
 def test_from_pretrained_opens_a_checkpoint_of_version_0_1_beside_its_config(tmp_path):
     model = transformer("llama", architectures=["LlamaForCausalLM"])
     qk.quantize_model(model, "int8")
