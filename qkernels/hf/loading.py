@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from qkernels.formats import Format, as_format
-from qkernels.functional import quantize
+from qkernels.functional import cat, quantize
+from qkernels.hf.memory import release_freed
 from qkernels.io import fitting, pretrained
 from qkernels.model import layers
 from qkernels.model.finding import find_layers
@@ -39,6 +40,16 @@ def _weight_names(module: Module) -> list[str]:
 def _as_matrix(module: Module, weight: Tensor) -> Tensor:
     transposed = is_conv1d(module) or (is_experts(module) and expert_layout(module).transposed)
     return weight.mT if transposed else weight
+
+
+def _quantized(matrix: Tensor, format: Format) -> QTensor:
+    if matrix.dim() == 2 or matrix.is_contiguous():
+        return quantize(matrix, format, batched=matrix.dim() == 3)
+    experts = []
+    for expert in matrix.split(1):  # Each is copied first, which for all at once would double their memory.
+        experts.append(quantize(expert, format, batched=True))
+        release_freed()
+    return cat(experts)
 
 
 def _owner(model: Module, name: str) -> Any:
@@ -106,7 +117,7 @@ class Rounding:
     def _round(self, model: Module, name: str, weight: Tensor) -> QTensor:
         matrix = _as_matrix(_owner(model, name), weight.detach())
         with layers.naming(name.rpartition(".")[0]):
-            rounded = quantize(matrix, self.formats[name], batched=matrix.dim() == 3)
+            rounded = _quantized(matrix, self.formats[name])
             check_rounded(weight, rounded)
         return rounded
 

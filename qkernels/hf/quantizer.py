@@ -15,7 +15,7 @@ from qkernels.model.dequantize import dequantize_model
 # isort: split
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from qkernels.hf.unmapped import Unmapped
+from qkernels.hf.memory import Unmapped, release_freed, releasing
 
 
 @register_quantizer(METHOD)
@@ -57,7 +57,8 @@ class Quantizer(HfQuantizer):
             raise ValueError("quantized layers cannot be sharded; load without distributed_config or tp_plan")
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any, **options: Any) -> list[Any]:
-        return [] if self.saved else conversions  # A saved model has its tensors as they are in memory.
+        # A saved model has its tensors as they are in memory.
+        return [] if self.saved else list(map(releasing, conversions))
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
         return self.loader is not None and param_name in self.loader.wanted
@@ -72,6 +73,7 @@ class Quantizer(HfQuantizer):
 
     def convert(self, tensors: dict[str, Any], model: Any, **options: Any) -> dict[str, Any]:
         """One step of loading, which may give several parameters."""
+        release_freed()
         for name in tensors.keys() & self.loader.wanted:
             tensor = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
             tensors[name] = self.loader.take(model, name, tensor)
@@ -84,6 +86,7 @@ class Quantizer(HfQuantizer):
                 layers.replace(model, names, layer)
                 self.is_qat_trainable |= getattr(layer, "simulate", False)
         layers.adapt(model)
+        vars(model).pop("_weight_conversions", None)  # Once dequantized, it saves in its usual layout.
         for module in model.modules():  # Some models would run other code for it than after quantize_model.
             if hasattr(vars(module).get("config"), "_is_quantized"):
                 del module.config._is_quantized

@@ -258,11 +258,16 @@ print(int(peak.split()[1]) * 1024 - before, qk.model.language.model_bytes(model)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_never_holds_the_float_model(tmp_path):
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 16384, "num_hidden_layers": 16}
-    model = transformer("llama", **sizes)
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("llama", {"vocab_size": 16384, "num_hidden_layers": 16}), ("gpt_oss", {"num_local_experts": 8})],
+)
+def test_loading_never_holds_the_float_model(kind, sizes, tmp_path):
+    model = transformer(
+        kind, **{"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 6, **sizes}
+    )
     model.save_pretrained(tmp_path / "large")
-    transformer("llama").save_pretrained(tmp_path / "small")
+    transformer(kind).save_pretrained(tmp_path / "small")
     command = [sys.executable, "-c", MEMORY, tmp_path / "small", tmp_path / "large"]
     growth, size = map(int, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split())
     assert size < growth <= size + 2 * max(parameter.nbytes for parameter in model.parameters())
