@@ -31,11 +31,14 @@ def architecture(model: Any) -> dict[str, Any]:
     """For a checkpoint's description: what ``from_pretrained`` needs to build a transformers model."""
     if not _is_transformer(model):
         return {}
-    config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-    config.pop("quantization_config", None)
-    notes = {"config": config}
-    if getattr(model, "generation_config", None) is not None:
-        notes["generation_config"] = json.loads(model.generation_config.to_json_string())
+    try:
+        notes = {"config": json.loads(model.config.to_json_string())}
+        if getattr(model, "generation_config", None) is not None:
+            notes["generation_config"] = json.loads(model.generation_config.to_json_string())
+    except TypeError:  # A config holds what JSON cannot. The checkpoint still loads into a model.
+        return {}
+    notes["config"].pop("quantization_config", None)
+    notes["config"]["architectures"] = [type(model).__name__]
     return {"transformers": notes}
 
 

@@ -28,7 +28,7 @@ def _unmark(module: Any) -> None:
     for key, hook in list(module._forward_pre_hooks.items()):
         if hook is layers._in_fp32:
             del module._forward_pre_hooks[key]
-    state.pop(adapters.MERGES, None)
+    state.pop(adapters.UNMERGED, None)
     spared.remove_hooks(module)
 
 

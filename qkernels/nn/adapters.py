@@ -7,8 +7,10 @@ own ``merge`` runs on a float copy of the layer, which is then quantized again.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,12 +23,19 @@ from qkernels.nn import inheritance, stored
 from qkernels.nn.dequantized import float_form, weight_values
 from qkernels.nn.embedding import Embedding
 from qkernels.nn.experts import Experts
-from qkernels.nn.layer import check_rounded
+from qkernels.nn.layer import AFTER_UNPICKLING, check_rounded
 from qkernels.nn.linear import Linear
 from qkernels.qtensor import QTensor
 from qkernels.tensor_like import warn_caller
 
-MERGES = "_qkernels_merges"
+UNMERGED = "_qkernels_unmerged"  # On a wrapper whose adapters are merged: its weight from before.
+
+
+@dataclass
+class Unmerged:
+    """A holder, since ``save`` refuses a module that has a bare QTensor. Pickles name it."""
+
+    weight: QTensor
 
 
 def _quantized_base(wrapper: Any) -> Any:
@@ -70,10 +79,7 @@ def _merging(merge: Any) -> Any:
     def on_codes(wrapper: Any, *args: Any, **options: Any) -> None:
         if (layer := _quantized_base(wrapper)) is None:
             return merge(wrapper, *args, **options)
-        merges, merged = (
-            vars(wrapper).setdefault(MERGES, Merges(type(wrapper))),
-            list(wrapper.merged_adapters),
-        )
+        merged = list(wrapper.merged_adapters)
         weight, bias = layer._stored_weight(), layer._parameters.get("bias")
         old_bias = None if bias is None else bias.detach().clone()
         try:
@@ -88,7 +94,7 @@ def _merging(merge: Any) -> Any:
                 bias.data = old_bias
             raise
         if wrapper.merged_adapters and not merged:
-            merges.unmerged = weight
+            vars(wrapper)[UNMERGED] = Unmerged(weight)
 
     return on_codes
 
@@ -96,37 +102,34 @@ def _merging(merge: Any) -> Any:
 def _unmerging(unmerge: Any) -> Any:
     @functools.wraps(unmerge)
     def on_codes(wrapper: Any, *args: Any, **options: Any) -> None:
-        merges = vars(wrapper).get(MERGES)
         if (layer := _quantized_base(wrapper)) is None or not wrapper.merged_adapters:
             unmerge(wrapper, *args, **options)
         else:
             with _on_floats(wrapper, layer) as values:
                 unmerge(wrapper, *args, **options)
-            if merges is None or merges.unmerged is None:  # It was merged before it was quantized.
+            if UNMERGED not in vars(wrapper):  # It was merged before it was quantized.
                 _store(layer, values())
             else:  # Subtracting the adapter would round a second time.
-                stored.set_weight(layer, merges.unmerged.to(layer.weight.device))
-        if merges is not None:
-            merges.unmerged = None
+                stored.set_weight(layer, vars(wrapper)[UNMERGED].weight.to(layer.weight.device))
+        vars(wrapper).pop(UNMERGED, None)
 
     return on_codes
 
 
-class Merges:
-    """Wraps the methods of a wrapper's class, and does so again where it is unpickled. Pickles name it.
+def _wrap(cls: Any) -> None:
+    if not hasattr(cls.merge, UNMERGED):
+        cls.merge, cls.unmerge = _merging(cls.merge), _unmerging(cls.unmerge)
+        setattr(cls.merge, UNMERGED, True)
 
-    Attributes:
-        unmerged: while adapters are merged, the weight from before.
-    """
 
-    def __init__(self, cls: Any, unmerged: QTensor | None = None) -> None:
-        self.cls, self.unmerged = cls, unmerged
-        if not hasattr(cls.merge, MERGES):
-            cls.merge, cls.unmerge = _merging(cls.merge), _unmerging(cls.unmerge)
-            setattr(cls.merge, MERGES, True)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Merges, (self.cls, self.unmerged)
+def _wrap_all() -> None:
+    """Unpickling puts a layer in its wrapper unnoticed, but has imported the wrapper's class by then."""
+    base = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", None)
+    classes = base.__subclasses__() if base else []
+    for cls in classes:
+        classes += cls.__subclasses__()
+        if issubclass(cls, Module):
+            _wrap(cls)
 
 
 def _trainable(module: Module) -> Module:
@@ -143,7 +146,7 @@ def _trainable(module: Module) -> Module:
 def _notice_wrapper(parent: Module, name: str, child: Module | None) -> Module | None:
     if name == "base_layer" and child is not None and hasattr(type(parent), "unmerge"):
         if any(isinstance(module, (Linear, Embedding)) for module in child.modules()):
-            vars(parent)[MERGES] = Merges(type(parent))
+            _wrap(type(parent))
     elif name == "original_module" and child is not None and name not in parent._modules:
         # PEFT trains a copy of each of its modules_to_save, and codes would not train.
         return _trainable(child) if type(parent).__module__.startswith("peft.") else None
@@ -151,4 +154,5 @@ def _notice_wrapper(parent: Module, name: str, child: Module | None) -> Module |
 
 
 # PEFT may be imported and used at any time after a model is quantized, and tells no one.
-torch.nn.modules.module.register_module_module_registration_hook(_notice_wrapper)
+torch.nn.modules.module.register_module_module_registration_hook(_notice_wrapper)  # type: ignore[arg-type]
+AFTER_UNPICKLING.append(_wrap_all)

@@ -19,6 +19,9 @@ from qkernels.parts import as_bytes, as_dtype
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 from qkernels.read_only import refuse_write
 
+# Called when a layer is unpickled or copied, for modules that this one cannot import.
+AFTER_UNPICKLING: list[Callable[[], None]] = []
+
 
 class QuantizedLayer(torch.nn.Module):
     """The base of :class:`Linear`, :class:`GroupedLinear` and :class:`Embedding`."""
@@ -104,6 +107,8 @@ class QuantizedLayer(torch.nn.Module):
         for name, dtype in (("weight_data", format.data_dtype), ("weight_scale", format.scale_dtype)):
             if (buffer := self._buffers.get(name)) is not None and buffer.dtype == torch.uint8:
                 self._buffers[name] = stored.once(partial(as_dtype, dtype=dtype), buffer, key=dtype)
+        for step in AFTER_UNPICKLING:
+            step()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Lets ``.half()`` and its kin move the codes and scales, but not cast them."""

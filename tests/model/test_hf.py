@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qkernels as qk
+from qkernels.cli import main
 
 from .tiny import RECIPES, relative_error, run, tokens, transformer
 
@@ -224,6 +225,28 @@ def test_from_pretrained_opens_a_checkpoint_of_version_0_1_beside_its_config(tmp
         qk.from_pretrained(tmp_path)
     model.config.save_pretrained(tmp_path)
     assert_same_model(qk.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_from_pretrained_opens_an_export_which_then_saves_both_ways(kind, tmp_path):
+    model = transformer(kind)
+    qk.quantize_model(model, "int8", "int8")
+    qk.export_compressed_tensors(model, tmp_path / "export")
+    opened = qk.from_pretrained(tmp_path / "export")
+    assert relative_error(run(opened), run(model)) < 1e-5
+    opened.save_pretrained(tmp_path / "theirs")
+    qk.save(opened, tmp_path / "ours")
+    for folder in ("theirs", "ours"):
+        assert_same_model(qk.from_pretrained(tmp_path / folder), opened)
+    assert relative_error(run(qk.dequantize_model(opened)), run(model)) < 0.05
+
+
+def test_from_pretrained_opens_what_the_command_line_wrote(tmp_path):
+    model = transformer("gpt_oss")
+    model.save_pretrained(tmp_path / "float")
+    qk.quantize_model(model, "int4_zp")
+    main(["quantize", str(tmp_path / "float"), "--weight", "int4_zp", "--out", str(tmp_path / "out")])
+    assert_same_model(qk.from_pretrained(tmp_path / "out"), model)
 
 
 def test_from_pretrained_says_what_a_folder_is_not(saved, tmp_path):

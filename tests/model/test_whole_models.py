@@ -96,6 +96,13 @@ def test_what_was_stored_with_float_experts_still_opens(tmp_path):
     assert torch.equal(run(model), run(saved)) and torch.equal(run(loaded), run(saved))
 
 
+def test_a_config_that_json_cannot_hold_does_not_stop_a_save(tmp_path):
+    model = quantized("llama")
+    model.config.activation = torch.relu
+    qk.save(model, tmp_path)
+    assert torch.equal(run(qk.load(transformer("llama", 1), tmp_path)), run(model))
+
+
 def test_experts_of_another_size_are_refused(tmp_path):
     qk.save(quantized("mixtral"), tmp_path)
     with pytest.raises(ValueError, match=r"does not fit.*experts.*\(4, 256, 64\)"):
