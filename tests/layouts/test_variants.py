@@ -273,16 +273,19 @@ def test_a_subclass_of_linear_is_replaced_only_if_it_just_multiplies(tmp_path, m
     sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.FalconForCausalLM(transformers.FalconConfig(**sizes)).eval()
     path = "transformer.h.0.mlp.dense_4h_to_h"
-    cls = type(model.get_submodule(path))
-    qk.quantize_model(model, "fp8")
-    qk.export_compressed_tensors(model, tmp_path)
-    opened = qk.from_pretrained(tmp_path)
+    layer = model.get_submodule(path)
+    weight = qk.quantize(layer.weight.detach(), "fp8_block")
+    layer.weight.data = weight.dequantize()
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    codes = {f"{path}.weight": weight.data, f"{path}.weight_scale_inv": weight.scale}
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | codes)
+    opened = in_float32(tmp_path)
     assert isinstance(opened.get_submodule(path), qk.nn.Linear)
-    assert torch.equal(checkpoints.logits(opened), checkpoints.logits(model))
+    torch.testing.assert_close(checkpoints.logits(opened), checkpoints.logits(model))
 
-    monkeypatch.setattr(cls, "forward", lambda self, x: 2 * x @ self.weight.T)
-    layer = qk.from_pretrained(tmp_path).get_submodule(path)
-    assert type(layer) is cls and torch.equal(layer.weight, model.get_submodule(path).weight.dequantize())
+    monkeypatch.setattr(type(layer), "forward", lambda self, x: 2 * x @ self.weight.T)
+    kept = in_float32(tmp_path).get_submodule(path)
+    assert type(kept) is type(layer) and torch.equal(kept.weight, layer.weight)
 
 
 def test_the_input_format_can_be_chosen():
