@@ -81,7 +81,7 @@ class Replay:
         outputs = []
         for module, arguments in self.calls:
             args, kwargs = _copied(arguments)
-            with torch.random.fork_rng():  # Each run then draws the same numbers.
+            with torch.random.fork_rng(devices=[]):  # Each run then draws the same numbers.
                 outputs.append(module(*args, **kwargs))
         return outputs
 
@@ -151,13 +151,17 @@ def _editable(model: Module) -> dict[str, Any]:
     return found
 
 
-def _channel_maps(width: int, cols: int, head_dim: Any) -> Iterator[Tensor]:
-    """How a linear layer's ``width`` outputs may become another's ``cols`` inputs."""
+def _channel_maps(width: int, cols: int, parent: Module) -> Iterator[Tensor]:
+    """How ``width`` outputs of a module in ``parent`` may become a linear layer's ``cols`` inputs."""
     channels = torch.arange(width, device="cpu")
+    head_dim, groups = getattr(parent, "head_dim", None), getattr(parent, "num_key_value_groups", 1)
+    repeats = cols // width if width < cols else groups
+    if isinstance(head_dim, int) and isinstance(repeats, int) and repeats > 1:  # Heads share their values.
+        count = cols // repeats
+        if cols % (repeats * head_dim) == 0 and count <= width:
+            yield channels[-count:].view(-1, head_dim).repeat_interleave(repeats, 0).flatten()
     if width >= cols:  # Of fused projections, the values and the up projection come last, or else first.
         yield from (channels[-cols:], channels[:cols])[: 1 + (width > cols)]
-    elif cols % width == 0 and isinstance(head_dim, int) and width % head_dim == 0:
-        yield channels.view(-1, head_dim).repeat_interleave(cols // width, 0).flatten()
 
 
 def _guesses(model: Module, replay: Replay) -> list[list[Link]]:
@@ -169,7 +173,7 @@ def _guesses(model: Module, replay: Replay) -> list[list[Link]]:
     groups: list[tuple[list[str], list[str]]] = []
 
     def reads(name: str, _: Module, args: Any) -> None:
-        if name in inputs or not args:
+        if name in inputs or not args or args[0].is_nested:
             return
         inputs[name] = sketch = _sketch(args[0])
         for readers, _feeders in reversed(groups):
@@ -181,8 +185,8 @@ def _guesses(model: Module, replay: Replay) -> list[list[Link]]:
         if not is_linear(module) and name not in offsets:
             fits = (
                 isinstance(output, Tensor)
-                and output.shape[-1:] == module.weight.shape
                 and not output.is_nested
+                and output.shape[-1:] == module.weight.shape
             )
             offsets[name] = _norm_offset(module, args, kwargs, output) if fits else None
         if is_linear(module) or offsets[name] is not None:
@@ -195,7 +199,7 @@ def _guesses(model: Module, replay: Replay) -> list[list[Link]]:
         module, parent = editable[feeder], model.get_submodule(feeder.rpartition(".")[0])
         width = len(weight_matrix(module))
         if feeder not in readers and (is_linear(module) or width == cols(readers[0])):
-            for channels in _channel_maps(width, cols(readers[0]), getattr(parent, "head_dim", None)):
+            for channels in _channel_maps(width, cols(readers[0]), parent):
                 yield Link(feeder, tuple(readers), channels, width, offsets.get(feeder))
 
     with ExitStack() as hooks:

@@ -138,10 +138,7 @@ class Folding:
         seen = self.observations[name]
         return seen.divided(self.columns[name]) if name in self.columns else seen
 
-    @torch.no_grad()
     def finish(self) -> None:
         """Puts the factors into the modules that stay float. Call it once, as the others are replaced."""
         for name in (self.columns.keys() | self._rows.keys()) - self.observations.keys():
-            module = self.model.get_submodule(name)
-            for key, value in self._values(name, module).items():
-                getattr(module, key).data.copy_(value)
+            self.model.get_submodule(name)._parameters.update(self.module(name)._parameters)

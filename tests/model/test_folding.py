@@ -17,6 +17,7 @@ ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 SMOOTHED = {
     "llama": ATTENTION | {"gate_proj", "up_proj", "down_proj"},
     "gemma3": ATTENTION | {"gate_proj", "up_proj", "down_proj"},
+    "phi3": {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"},
     "mixtral": ATTENTION,  # Its router and experts read the second norm too.
     "gpt2": {"c_attn", "attn.c_proj", "c_fc"},  # No factor passes a GELU.
     "bert": {
@@ -136,3 +137,16 @@ def test_a_refusal_leaves_the_model_unfolded():
     with pytest.raises(ValueError, match="16-bit scales"):
         qk.quantize_model(model, "int4_group", smooth=0.5, fold=True, calibrate=run)
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_encoder_with_padding_keeps_its_function(norm_first):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, norm_first=norm_first)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), randn(2, 6, 16)
+    original, mask = model(x), torch.arange(6) >= torch.tensor([[6], [4]])
+    options = {"smooth": 0.5, "fold": True, "simulate": True}
+    report = qk.quantize_model(model, "int8", **options, calibrate=lambda m: m(x, src_key_padding_mask=mask))
+    assert len(smoothed(report)) == 4 * norm_first  # Otherwise its tensors are nested, and not tried.
+    assert relative_error(without_rounding(model)(x), original) < 1e-5

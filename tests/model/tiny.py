@@ -48,6 +48,7 @@ def transformer(kind, seed=0, **changes):
         "mixtral": ("MixtralForCausalLM", mixture),
         "gpt_oss": ("GptOssForCausalLM", dict(mixture, intermediate_size=64)),
         "llama4": ("Llama4ForCausalLM", dict(mixture, intermediate_size_mlp=128, pad_token_id=0)),
+        "phi3": ("Phi3ForCausalLM", dict(decoder, pad_token_id=0)),
         "gemma3": ("Gemma3ForCausalLM", decoder),
         "rwkv": ("RwkvForCausalLM", text),
         "mamba2": ("Mamba2ForCausalLM", dict(text, num_heads=8, head_dim=16, n_groups=1, state_size=8)),
