@@ -146,6 +146,7 @@ CASES = {
             ("int4_zp",): "WNA16 WNA16MoEMethod",
             ("int8",): "WNA16 WNA16MoEMethod",
             ("mxfp8", "mxfp8"): "W8A8Mxfp8 W8A8Mxfp8MoEMethod",
+            ("mxfp4", "mxfp4"): "W4A4Mxfp4 W4A4Mxfp4MoEMethod",
             ("mxfp4",): "W4A4Mxfp4 PackedMxfp4MoEMethod",
         }.items()
     },

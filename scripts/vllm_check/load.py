@@ -33,7 +33,7 @@ def run(folder: Path) -> dict[str, Any]:
     scales = [
         parameter.flatten()
         for name, parameter in model.named_parameters()
-        if name.endswith((".input_scale", ".input_global_scale"))
+        if name.endswith((".input_scale", ".input_global_scale_inv"))
     ]
     return {
         "logits": logits,
@@ -55,6 +55,7 @@ def main() -> None:
         except Exception:
             result = {"error": traceback.format_exc()}
         torch.save(result, folder / "vllm.pt")
+    gc.unfreeze()
 
 
 if __name__ == "__main__":

@@ -69,6 +69,17 @@ def test_quantize_writes_a_folder_that_stands_alone(weight, folder, text, tmp_pa
     assert torch.equal(run(qk.load(model, out)), run(expected))
 
 
+@pytest.mark.filterwarnings("ignore:.*as floats")
+@pytest.mark.parametrize("export", [[], ["--compressed-tensors"]])
+def test_quantize_folds_and_takes_an_embedding(export, folder, text, tmp_path):
+    out = tmp_path / "out"
+    options = ["--weight", "int4_group", "--embedding", "int8", "--smooth", "0.5", "--fold", "--text", text]
+    assert command("quantize", folder, *options, "--out", out, *export) == 0
+    expected, calibrate = transformer("llama"), language.calibration(batch(out, 4))
+    qk.quantize_model(expected, "int4_group", embedding="int8", smooth=0.5, fold=True, calibrate=calibrate)
+    torch.testing.assert_close(run(qk.from_pretrained(out)), run(expected))
+
+
 def test_quantize_exports_a_model_without_a_tokenizer(tmp_path):
     transformer("vit").save_pretrained(tmp_path / "vit")
     out = tmp_path / "out"

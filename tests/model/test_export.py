@@ -171,3 +171,29 @@ def test_the_float_models_folder_is_not_overwritten(tmp_path):
     with pytest.raises(FileExistsError, match="another model"):
         qk.export_compressed_tensors(model, tmp_path)
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [
+        ("llama", {"weight": "int4_zp"}),
+        ("llama", {"weight": "mxfp8", "input": "mxfp8"}),
+        ("llama", {"weight": "int8", "input": "int8_tensor", "static": True, "smooth": 0.5, "fold": True}),
+        ("mixtral", {"weight": "int4_zp"}),
+        ("mixtral", {"weight": "int8", "input": "int8"}),
+        ("mixtral", {"weight": "int8", "skip": ["lm_head", "experts"]}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*stay float", "ignore:.*ignores rotations")
+def test_an_export_opens_here_again_and_exports_the_same(kind, recipe, tmp_path):
+    model = transformer(kind, **WIDE)
+    attention = model.model.layers[0].self_attn
+    attention.o_proj = qk.nn.Linear.from_float(attention.o_proj, "int4_group", rotate=32)
+    qk.quantize_model(model, **recipe, calibrate=run)
+    qk.export_compressed_tensors(model, tmp_path / "first")
+    loaded = qk.from_pretrained(tmp_path / "first")
+    # The layout does not say by which rule an MX input is scaled.
+    assert relative_error(run(loaded), run(model)) < (0.05 if "mxfp8" in recipe.values() else 1e-6)
+    qk.export_compressed_tensors(loaded, tmp_path / "second")
+    first, second = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("first", "second"))
+    assert first == second
