@@ -13,7 +13,7 @@ def examples(page):
 
 
 # The other pages' examples download models or build extensions, as tests/model and tests/extension do.
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/formats.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/formats.md", "docs/switching.md"])
 def test_examples_run(page):
     blocks = [block for block in examples(page) if "from_pretrained" not in block]
     assert blocks

@@ -17,7 +17,7 @@ INPUTS = {
     "ct-fp8-static-moe": "fp8_tensor",
     "ct-mixed": qk.Format("int8", (-1, -1), zero_point=True),
     "ct-mxfp4": qk.Format("e2m1", (1, 32), "e8m0", "even"),
-    "ct-mxfp8": qk.Format("e4m3", (1, 32), "e8m0", "even"),
+    "ct-mxfp8": qk.Format("e4m3", (1, 32), "e8m0", "rceil"),
     "ct-nvfp4-moe": "nvfp4",
     "ct-w8a8-moe": "int8",
     "fp8-block": "fp8_group",
@@ -64,6 +64,25 @@ def test_the_model_generates_in_its_own_dtype(name):
     assert model.dtype in (torch.bfloat16, torch.float16) and not model.training
     assert not any(t.is_meta or t.float().isnan().any() for t in (*model.parameters(), *model.buffers()))
     assert model.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
+
+
+@pytest.mark.parametrize("name", ["ct-mxfp4", "ct-mxfp8"])
+def test_mx_inputs_get_the_scales_that_compressed_tensors_finds(name):
+    utils = pytest.importorskip("compressed_tensors.quantization.utils.mxfp_utils")
+    format = as_asked(name).model.layers[0].mlp.down_proj.input_format
+    x = torch.randn(200, 32, generator=torch.manual_seed(0))
+    wanted = utils.generate_mx_scales(x.abs().amax(1, keepdim=True), format.bits)
+    assert torch.equal(qk.quantize(x, format).scale, wanted.to(torch.uint8))
+
+
+@pytest.mark.parametrize("name", ["gptq-4-act-order", "ct-w4a16-hadamard", "bnb-nf4"])
+def test_an_adapter_trains_on_the_model(name):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(as_asked(name), peft.LoraConfig(target_modules="all-linear"))
+    ids = torch.arange(5, 12)[None]
+    model(ids, labels=ids).loss.backward()
+    gradients = [parameter.grad for key, parameter in model.named_parameters() if "lora_B" in key]
+    assert len(gradients) == 7 and all(gradient.abs().sum() > 0 for gradient in gradients)
 
 
 def _save_pretrained(model, folder):

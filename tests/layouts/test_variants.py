@@ -90,6 +90,11 @@ def test_codes_and_scales_keep_their_bits():
     assert weight.scale.dtype == torch.bfloat16 and torch.equal(weight.scale, stored[f"{DOWN}.weight_scale"])
 
 
+def test_a_static_input_keeps_its_zero_point():  # Products would show a wrong one only where they saturate.
+    layer = qk.from_pretrained(ROOT / "ct-mixed").get_submodule(DOWN)
+    assert layer.input_zero_point == checkpoints.tensors(ROOT / "ct-mixed")[f"{DOWN}.input_zero_point"] != 0
+
+
 @pytest.mark.parametrize("name", ["weight_scale", "scale"])
 def test_fp8_scales_have_several_names(name, tmp_path):
     folder = edited("fp8-block", tmp_path, weights=renamed("weight_scale_inv", name))

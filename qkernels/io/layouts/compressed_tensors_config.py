@@ -90,8 +90,8 @@ def _inputs(arguments: Config) -> tuple[Format, bool]:
     """The input's format, and whether it has a stored scale."""
     _refuse_unknown(arguments, _ARGUMENT_KEYS)
     format = from_arguments(arguments)
-    if format.scale == "e8m0":  # The rule that gives compressed-tensors' own scales; for e4m3, the nearest.
-        format = replace(format, scale_rule="even")
+    if format.scale == "e8m0":  # It rounds a block's largest value up from 1.75 times a power of two.
+        format = replace(format, scale_rule="even" if format.element == "e2m1" else "rceil")
     static = setting(arguments, "dynamic", (False, True, "local"), False) is not True
     if static and format.scale != "e4m3" and format.block != PER_TENSOR:
         raise refusal("strategy", arguments.get("strategy"), "a static input has one scale")
