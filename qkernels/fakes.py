@@ -226,8 +226,3 @@ def attention(q: Tensor, k: list[Tensor], k_key: str | None, *rest: Any) -> Tens
         raise ValueError(f"attention: q has shape {tuple(q.shape)}; use [batch, heads, tokens, columns]")
     _, _, value_dim, *_ = rest
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], value_dim)
-
-
-def before_attention(x: Tensor, *rest: Any) -> Tensor:
-    q_weight, dim = rest[4][0], rest[-2].shape[3]
-    return x.new_empty(x.shape[0], q_weight.shape[0] // dim, x.shape[1], dim)

@@ -79,8 +79,8 @@ def _loop(op: Operator, info: Any, in_dims: tuple[Any, ...], *args: Any) -> tupl
 def operator(name: str, fake: Operator | None, *, differentiable: bool = False) -> Operator:
     """The operator ``name`` or ``name.overload``, once ``fake`` is registered as its fake kernel.
 
-    An operator on numbers alone has none. If the kernels failed to load, calling the result raises the
-    ImportError that says why.
+    One on numbers alone, or never traced, has none. If the kernels failed to load, calling the result
+    raises the ImportError that says why.
     """
     if native.module is None:
         return _unavailable
@@ -154,5 +154,7 @@ linear, linear_no_grad = _with_and_without_gradient("linear_v2", fakes.linear)
 quantized_mm, quantized_mm_no_grad = _with_and_without_gradient("quantized_mm_v2", fakes.quantized_mm)
 grouped_linear, grouped_linear_no_grad = _with_and_without_gradient("grouped_linear", fakes.grouped_linear)
 attention = operator("attention", fakes.attention)
-before_attention = operator("before_attention", fakes.before_attention)
-after_attention = operator("after_attention", fake_like)
+# qk.fuse steps aside while a model is traced, so these need no fake kernels.
+before_attention = operator("before_attention", None)
+after_attention = operator("after_attention", None)
+decode_step = operator("decode_step", None)

@@ -246,6 +246,15 @@ uint8_t* Call::temporary(int64_t bytes) {
   return spare_ + std::exchange(spare_used_, spare_used_ + round_up(bytes, 64));
 }
 
+void* Call::cpu_scratch(int64_t bytes) {
+  if (bytes > scratch_bytes_) {
+    scratch_.reset();
+    scratch_ = empty({bytes}, ScalarType::Byte);
+    scratch_bytes_ = bytes;
+  }
+  return scratch_->mutable_data_ptr();
+}
+
 cpu::Device Call::cpu_device() {
   const auto parallel = [](int64_t count, cpu::Device::Work work, void* context) {
     if (torch_parallel_for(0, count, 1, work, context) != AOTI_TORCH_SUCCESS) {

@@ -98,6 +98,21 @@ class Call {
   // Uninitialised memory on the device, aligned to 64 bytes at least. Valid while the call lives.
   uint8_t* temporary(int64_t bytes);
 
+  // Frees, when it ends, what was read or made temporary while it lived.
+  class Scope {
+   public:
+    explicit Scope(Call& call) : call_(call), kept_(call.kept_.size()), spare_used_(call.spare_used_) {}
+    ~Scope() {
+      call_.kept_.erase(call_.kept_.begin() + kept_, call_.kept_.end());
+      call_.spare_used_ = spare_used_;
+    }
+
+   private:
+    Call& call_;
+    const size_t kept_;
+    const int64_t spare_used_;
+  };
+
   template <class Problem>
   void launch(const Problem& problem) {
     is_cuda_ ? launch_on_cuda(problem) : launch_on_cpu(problem);
@@ -111,7 +126,7 @@ class Call {
     const int64_t bytes = scratch_bytes(problem, device);
     // Not a temporary(): a batch launches once for each matrix, and would keep every scratch.
     if (fits_in_spare(bytes)) return run(problem, device, spare_ + spare_used_);
-    run(problem, device, empty({bytes}, ScalarType::Byte).mutable_data_ptr());
+    run(problem, device, cpu_scratch(bytes));
   }
 
   void copy_back();
@@ -132,6 +147,7 @@ class Call {
   bool fits_in_spare(int64_t bytes) const {
     return bytes <= static_cast<int64_t>(sizeof(spare_)) - spare_used_;
   }
+  void* cpu_scratch(int64_t bytes);
   static cpu::Device cpu_device();
   cuda::Device cuda_device() const;
   void check_tensor(const char* name, const Tensor& tensor) const;
@@ -142,6 +158,8 @@ class Call {
   bool is_cuda_;
   int32_t device_index_;
   std::vector<Tensor> kept_;
+  OptionalTensor scratch_;  // The largest so far. Each launch on a CPU is over before the next.
+  int64_t scratch_bytes_ = 0;
   std::vector<std::pair<Tensor, Tensor>> pending_;  // Each tensor to write, and what stands for it.
   // Allocating would be a tenth of a small call's time.
   alignas(64) uint8_t spare_[32768];

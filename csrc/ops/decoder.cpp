@@ -1,5 +1,8 @@
-// A Llama-like decoder block as two operators, one on each side of its attention. They are for qk.fuse, which
-// has them to spare a small model the Python and dispatch between some thirty of torch's.
+// Llama-like decoder blocks, for qk.fuse. They spare a small model the Python and dispatch between some thirty
+// of torch's operators in each block.
+//
+// `before_attention` and `after_attention` are the halves of one block, for any tokens and any cache.
+// `decode_step` takes one token through every block.
 #include "problems/decoder.h"
 
 #include "ops/arguments.h"
@@ -8,143 +11,238 @@
 namespace qk::ops {
 namespace {
 
-// A block's input, [batch, tokens, cols]. Every other float argument must have its dtype.
-struct Hidden {
-  Call& call;
-  const Tensor& tensor;
-  Dense values;
-  int64_t batch, tokens, rows, cols;
+// Queries, keys or values: [batch, heads, room, dim].
+struct Heads {
+  void* data;
+  int64_t count, room;
 
-  Hidden(Call& call, const Tensor& x) : call(call), tensor(x), values(call.read_floats("x", x)) {
+  Strides strides(int64_t dim) const { return {count * room * dim, room * dim, dim}; }
+};
+
+// The work on a [batch, tokens, cols] input. Every float argument must have its dtype.
+class Blocks {
+ public:
+  Blocks(Call& call, const Tensor& x, double eps)
+      : call_(call), scalar_type_(x.scalar_type()), eps_(static_cast<float>(eps)) {
     if (x.dim() != 3 || x.numel() == 0)
       call.fail("x has shape ", describe(x.sizes()), "; it must be [batch, tokens, columns], and not empty");
     batch = x.size(0), tokens = x.size(1), rows = call.matrix("x", x.sizes()).rows, cols = x.size(2);
+    dtype = call.float_dtype("x", scalar_type_);
   }
 
-  const void* read(const char* name, const Tensor& other, Sizes shape) const {
-    call.expect_dtype(name, other, tensor.scalar_type());
-    call.expect_shape(name, other, shape);
-    return call.read(name, other);
+  const void* read(const char* name, const Tensor& tensor, Sizes shape) const {
+    call_.expect_dtype(name, tensor, scalar_type_);
+    call_.expect_shape(name, tensor, shape);
+    return call_.read(name, tensor);
   }
 
-  RmsNorm norm(const char* name, const OptionalTensor& weight, int64_t width, double eps) const {
-    return {weight ? read(name, *weight, {width}) : nullptr, static_cast<float>(eps)};
+  RmsNorm norm(const Tensor& weight, int64_t width) const { return {read("a norm", weight, {width}), eps_}; }
+
+  void* temporary(int64_t width) const { return call_.temporary(rows * width * size_of(dtype)); }
+
+  // They also give the size of a head.
+  void read_angles(const Tensor& cos, const Tensor& sin) {
+    if (cos.dim() != 3 || cos.numel() == 0 || cos.size(2) % 2 != 0)
+      call_.fail("cos has shape ", describe(cos.sizes()), "; it must be [batch or 1, tokens, an even size]");
+    dim = cos.size(2);
+    const int64_t count = cos.size(0) == 1 ? 1 : batch;
+    cos_ = read("cos", cos, {count, tokens, dim}), sin_ = read("sin", sin, {count, tokens, dim});
+    angle_stride_ = count == 1 ? 0 : tokens * dim;
   }
 
-  void* temporary(int64_t width) const { return call.temporary(rows * width * size_of(values.dtype)); }
+  struct FirstHalf {
+    RmsNorm norm, q_norm, k_norm;
+    Projection q, k, v;
+    int64_t heads, kv_heads;
+  };
+
+  // `norms` has the input's, and then those of q and k if there are any.
+  FirstHalf first_half(const Tensor* norms, bool has_head_norms, ProjectionReader& layers) const {
+    const auto of_head = [&](int i) { return has_head_norms ? norm(norms[i], dim) : RmsNorm{}; };
+    FirstHalf half{norm(norms[0], cols),          of_head(1),
+                   of_head(2),                    layers.next("q", rows, cols),
+                   layers.next("k", rows, cols), layers.next("v", rows, cols)};
+    const int64_t q = half.q.outputs(), k = half.k.outputs(), v = half.v.outputs();
+    if (k % dim != 0 || q % k != 0 || v != k) {
+      call_.fail("q, k and v have ", q, ", ", k, " and ", v, " outputs, which are not grouped heads of ", dim);
+    }
+    half.heads = q / dim, half.kv_heads = k / dim;
+    return half;
+  }
+
+  // Normalises and projects x, and turns the queries and keys by the rotary embedding.
+  void run(const FirstHalf& half, const void* x, Heads q, Heads k, Heads v) const {
+    void *const normed = temporary(cols), *const raw_q = temporary(half.q.outputs());
+    void *const raw_k = temporary(half.k.outputs()), *const raw_v = temporary(half.v.outputs());
+    call_.launch_on_cpu(AddNorm{dtype, rows, cols, x, nullptr, nullptr, half.norm, normed});
+    project(call_, {normed, dtype}, {{half.q, raw_q}, {half.k, raw_k}, {half.v, raw_v}});
+    const auto split = [&](const void* raw, RmsNorm norm, const void* cos, Heads to) {
+      call_.launch_on_cpu(
+          Rotary{dtype, batch, tokens, to.count, dim, raw, norm, cos, sin_, angle_stride_, to.data, to.strides(dim)});
+    };
+    split(raw_q, half.q_norm, cos_, q), split(raw_k, half.k_norm, cos_, k), split(raw_v, {}, nullptr, v);
+  }
+
+  struct SecondHalf {
+    RmsNorm norm;
+    Projection o, gate, up, down;
+    Activation activation;
+  };
+
+  SecondHalf second_half(const Tensor& weight, ProjectionReader& layers, int64_t attended,
+                         const Text& activation) const {
+    SecondHalf half{norm(weight, cols), layers.next("o", rows, attended), layers.next("gate", rows, cols),
+                    layers.next("up", rows, cols)};
+    half.down = layers.next("down", rows, half.gate.outputs());
+    if (half.o.outputs() != cols || half.down.outputs() != cols || half.up.outputs() != half.gate.outputs()) {
+      call_.fail("o, gate, up and down have ", half.o.outputs(), ", ", half.gate.outputs(), ", ",
+                 half.up.outputs(), " and ", half.down.outputs(), " outputs; o and down need x's ", cols,
+                 ", and up as many as gate");
+    }
+    half.activation = parse_activation(call_, activation);
+    return half;
+  }
+
+  // With h = x + o(attended) and n = norm(h), out = h + down(activation(gate(n)) * up(n)). It may be x.
+  void run(const SecondHalf& half, const void* x, const void* attended, void* out) const {
+    const int64_t inner = half.gate.outputs();
+    void *const step = temporary(cols), *const gates = temporary(inner), *const ups = temporary(inner);
+    project(call_, {attended, dtype}, {{half.o, step}});
+    call_.launch_on_cpu(AddNorm{dtype, rows, cols, x, step, out, half.norm, step});
+    project(call_, {step, dtype}, {{half.gate, gates}, {half.up, ups}});
+    call_.launch_on_cpu(Gate{dtype, rows * inner, gates, ups, half.activation});
+    project(call_, {gates, dtype}, {{half.down, step}});
+    call_.launch_on_cpu(AddNorm{dtype, rows, cols, out, step, out, {}, nullptr});
+  }
+
+  DType dtype;
+  int64_t batch, tokens, rows, cols, dim = 0;
+
+ private:
+  Call& call_;
+  const ScalarType scalar_type_;
+  const float eps_;
+  const void *cos_ = nullptr, *sin_ = nullptr;
+  int64_t angle_stride_ = 0;
 };
 
-// Returns the queries, and writes the tokens' keys and values from `position` on. All three are
-// [batch, heads, tokens, dim], normalised and turned by the rotary embedding.
-Tensor before_attention(const Tensor& x, const Tensor& norm, const OptionalTensor& q_norm,
-                        const OptionalTensor& k_norm, double eps, const TensorList& tensors,
-                        const std::vector<Text>& formats, const Shape& options, const Tensor& cos,
-                        const Tensor& sin, const Tensor& keys, const Tensor& values, int64_t position) {
+// Returns q, k and v as [batch, heads, tokens, dim].
+std::tuple<Tensor, Tensor, Tensor> before_attention(const Tensor& x, const TensorList& norms, double eps,
+                                                    const TensorList& tensors, const std::vector<Text>& formats,
+                                                    const Tensor& options, const Tensor& cos, const Tensor& sin) {
   Call call("before_attention", "x", x);
-  const Hidden hidden(call, x);
-  const int64_t batch = hidden.batch, tokens = hidden.tokens;
-  if (keys.dim() != 4 || keys.size(0) != batch || keys.numel() == 0 || keys.size(3) % 2 != 0 ||
-      position < 0 || position > keys.size(2) - tokens) {
-    call.fail("keys has shape ", describe(keys.sizes()), "; it must be [", batch,
-              ", heads, tokens, an even size], with room for ", tokens, " tokens from ", position, " on");
-  }
-  const int64_t kv_heads = keys.size(1), room = keys.size(2), dim = keys.size(3);
-  call.expect_dtype("keys", keys, x.scalar_type());
-  call.expect_dtype("values", values, x.scalar_type());
-  call.expect_shape("values", values, keys.sizes());
-  ProjectionReader reader(call, tensors, formats, options, 3);
-  const Projection q = reader.next("q", hidden.rows, hidden.cols),
-                   k = reader.next("k", hidden.rows, hidden.cols),
-                   v = reader.next("v", hidden.rows, hidden.cols);
-  if (q.outputs() % dim != 0 || k.outputs() != kv_heads * dim || v.outputs() != kv_heads * dim) {
-    call.fail("q, k and v have ", q.outputs(), ", ", k.outputs(), " and ", v.outputs(),
-              " outputs, which do not fit keys of shape ", describe(keys.sizes()));
-  }
-  const int64_t heads = q.outputs() / dim, angles = cos.dim() == 3 && cos.size(0) == 1 ? 1 : batch;
-  const DType dtype = hidden.values.dtype;
-  const void* const cosines = hidden.read("cos", cos, {angles, tokens, dim});
-  const void* const sines = hidden.read("sin", sin, {angles, tokens, dim});
-  const RmsNorm x_norm = hidden.norm("norm", norm, hidden.cols, eps);
-  const RmsNorm of_q = hidden.norm("q_norm", q_norm, dim, eps),
-                of_k = hidden.norm("k_norm", k_norm, dim, eps);
-  const auto place = [&](const char* name, const Tensor& cache) {
-    return static_cast<uint8_t*>(call.write(name, cache, true, {})) + position * dim * size_of(dtype);
+  Blocks blocks(call, x, eps);
+  blocks.read_angles(cos, sin);
+  if (norms.size() != 1 && norms.size() != 3) call.fail("there are ", norms.size(), " norms; give 1 or 3");
+  ProjectionReader layers(call, tensors, formats, options, 3);
+  const Blocks::FirstHalf half = blocks.first_half(norms.data(), norms.size() == 3, layers);
+  const auto allocate = [&](int64_t heads) {
+    return call.empty({blocks.batch, heads, blocks.tokens, blocks.dim}, x.scalar_type());
   };
-  void *const key_place = place("keys", keys), *const value_place = place("values", values);
-  Tensor queries = call.empty({batch, heads, tokens, dim}, x.scalar_type());
-
-  void *const normed = hidden.temporary(hidden.cols), *const raw_q = hidden.temporary(q.outputs());
-  void *const raw_k = hidden.temporary(k.outputs()), *const raw_v = hidden.temporary(v.outputs());
-  call.launch_on_cpu(
-      AddNorm{dtype, hidden.rows, hidden.cols, hidden.values.data, nullptr, nullptr, x_norm, normed});
-  project(call, {normed, dtype}, {{q, raw_q}, {k, raw_k}, {v, raw_v}});
-  const auto split = [&](const void* raw, int64_t count, RmsNorm head_norm, bool turns, void* out,
-                         int64_t length) {
-    return Rotary{dtype,     batch,
-                  tokens,    count,
-                  dim,       raw,
-                  head_norm, turns ? cosines : nullptr,
-                  sines,     angles == 1 ? 0 : tokens * dim,
-                  out,       {count * length * dim, length * dim, dim}};
-  };
-  call.launch_on_cpu(split(raw_q, heads, of_q, true, queries.mutable_data_ptr(), tokens));
-  call.launch_on_cpu(split(raw_k, kv_heads, of_k, true, key_place, room));
-  call.launch_on_cpu(split(raw_v, kv_heads, {}, false, value_place, room));
-  call.copy_back();
-  return queries;
+  const auto heads = [](const Tensor& t) { return Heads{t.mutable_data_ptr(), t.size(1), t.size(2)}; };
+  const Tensor q = allocate(half.heads), k = allocate(half.kv_heads), v = allocate(half.kv_heads);
+  blocks.run(half, call.read("x", x), heads(q), heads(k), heads(v));
+  return {q, k, v};
 }
 
-// With h = x + o(attended) and n = norm(h), returns h + down(activation(gate(n)) * up(n)). `attended` is
-// [batch, tokens, heads, dim].
+// `attended` is [batch, tokens, heads, dim].
 Tensor after_attention(const Tensor& x, const Tensor& attended, const Tensor& norm, double eps,
-                       const TensorList& tensors, const std::vector<Text>& formats, const Shape& options,
+                       const TensorList& tensors, const std::vector<Text>& formats, const Tensor& options,
                        const Text& activation) {
   Call call("after_attention", "x", x);
-  const Hidden hidden(call, x);
+  const Blocks blocks(call, x, eps);
   if (attended.dim() != 4 || attended.numel() == 0) {
     call.fail("attended has shape ", describe(attended.sizes()),
               "; it must be [batch, tokens, heads, dim], and not empty");
   }
-  const int64_t rows = hidden.rows, cols = hidden.cols, heads = attended.size(2), dim = attended.size(3);
-  const DType dtype = hidden.values.dtype;
   call.matrix("attended", attended.sizes());
-  const Dense mixed{hidden.read("attended", attended, {hidden.batch, hidden.tokens, heads, dim}), dtype};
-  ProjectionReader reader(call, tensors, formats, options, 4);
-  const Projection o = reader.next("o", rows, heads * dim), gate = reader.next("gate", rows, cols),
-                   up = reader.next("up", rows, cols), down = reader.next("down", rows, gate.outputs());
-  if (o.outputs() != cols || down.outputs() != cols || up.outputs() != gate.outputs()) {
-    call.fail("o, gate, up and down have ", o.outputs(), ", ", gate.outputs(), ", ", up.outputs(), " and ",
-              down.outputs(), " outputs; o and down need x's ", cols, ", and up as many as gate");
-  }
-  const RmsNorm h_norm = hidden.norm("norm", norm, cols, eps);
-  const Activation gating = parse_activation(call, activation);
-  Tensor result = call.empty(x.sizes(), x.scalar_type());
+  const int64_t heads = attended.size(2), dim = attended.size(3);
+  const void* const mixed = blocks.read("attended", attended, {blocks.batch, blocks.tokens, heads, dim});
+  ProjectionReader layers(call, tensors, formats, options, 4);
+  const Blocks::SecondHalf half = blocks.second_half(norm, layers, heads * dim, activation);
+  Tensor out = call.empty(x.sizes(), x.scalar_type());
+  blocks.run(half, call.read("x", x), mixed, out.mutable_data_ptr());
+  return out;
+}
 
-  void *const out = result.mutable_data_ptr(), *const step = hidden.temporary(cols);
-  void *const gates = hidden.temporary(gate.outputs()), *const ups = hidden.temporary(up.outputs());
-  project(call, mixed, {{o, out}});
-  call.launch_on_cpu(AddNorm{dtype, rows, cols, hidden.values.data, out, out, h_norm, step});
-  project(call, {step, dtype}, {{gate, gates}, {up, ups}});
-  call.launch_on_cpu(Gate{dtype, rows * gate.outputs(), gates, ups, gating});
-  project(call, {gates, dtype}, {{down, step}});
-  call.launch_on_cpu(AddNorm{dtype, rows, cols, out, step, out, {}, nullptr});
+// `cache` is [2 * blocks, batch, heads, room, dim]: each block's keys, then its values. The token's own go to
+// `position`. `norms` has each block's in the order of their use, then the model's last. `mask` is bool,
+// [batch, position + 1].
+Tensor decode_step(const Tensor& x, const TensorList& norms, double eps, const TensorList& tensors,
+                   const std::vector<Text>& formats, const Tensor& options, const Tensor& cos, const Tensor& sin,
+                   const Text& activation, double scale, const Tensor& cache, int64_t position,
+                   const OptionalTensor& mask) {
+  Call call("decode_step", "x", x);
+  Blocks blocks(call, x, eps);
+  blocks.read_angles(cos, sin);
+  const int64_t batch = blocks.batch, dim = blocks.dim, size = size_of(blocks.dtype);
+  if (blocks.tokens != 1 || cache.dim() != 5 || cache.numel() == 0 || position < 0 || position >= cache.size(3)) {
+    call.fail("x has shape ", describe(x.sizes()), " and cache ", describe(cache.sizes()),
+              "; x must be one token, and cache [2 * blocks, batch, heads, room, dim] with room at ", position);
+  }
+  const int64_t count = cache.size(0) / 2, kv_heads = cache.size(2), room = cache.size(3);
+  call.expect_dtype("cache", cache, x.scalar_type());
+  call.expect_shape("cache", cache, {2 * count, batch, kv_heads, room, dim});
+  const int64_t given = static_cast<int64_t>(norms.size()), per_block = given == 4 * count + 1 ? 4 : 2;
+  if (given != per_block * count + 1) call.fail("there are ", given, " norms; give 2 or 4 a block, and one more");
+
+  Attention attention{batch, 0, 1, position + 1, dim, dim, kv_heads};
+  attention.pages = 1, attention.scale = static_cast<float>(scale);
+  if (mask) {
+    call.expect_dtype("mask", *mask, ScalarType::Bool);
+    call.expect_shape("mask", *mask, {batch, attention.keys});
+    attention.mask = {call.read("mask", *mask), true, {}, {attention.keys, 0, 0}};
+  }
+  ProjectionReader layers(call, tensors, formats, options, 7 * count);
+  std::vector<std::pair<Blocks::FirstHalf, Blocks::SecondHalf>> halves;
+  halves.reserve(count);
+  for (const Tensor* own = norms.data(); own != &norms.back(); own += per_block) {
+    const Blocks::FirstHalf first = blocks.first_half(own, per_block == 4, layers);
+    if (first.kv_heads != kv_heads) call.fail("k has ", first.kv_heads, " heads, but the cache has ", kv_heads);
+    halves.emplace_back(first, blocks.second_half(own[per_block - 1], layers, first.q.outputs(), activation));
+  }
+  const RmsNorm last_norm = blocks.norm(norms.back(), blocks.cols);
+  const void* hidden = call.read("x", x);
+  uint8_t* keys = static_cast<uint8_t*>(call.write("cache", cache, true, {}));
+  const int64_t bytes = batch * kv_heads * room * dim * size;
+  Tensor result = call.empty(x.sizes(), x.scalar_type());
+  void* const out = result.mutable_data_ptr();
+
+  for (const auto& [first, second] : halves) {
+    const Call::Scope scope(call);
+    uint8_t* const values = keys + bytes;
+    const Heads q{blocks.temporary(first.q.outputs()), first.heads, 1};
+    const Heads k{keys + position * dim * size, kv_heads, room}, v{values + position * dim * size, kv_heads, room};
+    blocks.run(first, hidden, q, k, v);
+    const Page key_page{room, false, {keys, blocks.dtype}, {}, k.strides(dim)};
+    const Page value_page{room, false, {values, blocks.dtype}, {}, v.strides(dim)};
+    attention.heads = q.count, attention.q = {q.data, blocks.dtype}, attention.q_strides = q.strides(dim);
+    attention.k = &key_page, attention.v = &value_page, attention.out = blocks.temporary(first.q.outputs());
+    call.launch_on_cpu(attention);
+    blocks.run(second, hidden, attention.out, out);
+    hidden = out, keys = values + bytes;
+  }
+  call.launch_on_cpu(AddNorm{blocks.dtype, batch, blocks.cols, hidden, nullptr, nullptr, last_norm, out});
+  call.copy_back();
   return result;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
-  const std::string layers = "float eps, Tensor[] tensors, str[] formats, int[] options, ";
-  define(library, {"before_attention"},
-         "(Tensor x, Tensor norm, Tensor? q_norm, Tensor? k_norm, " + layers +
-             "Tensor cos, Tensor sin, Tensor(a!) keys, Tensor(b!) values, int position) -> Tensor");
+  const std::string layers = "float eps, Tensor[] tensors, str[] formats, Tensor options, ";
+  const std::string first = "(Tensor x, Tensor[] norms, " + layers + "Tensor cos, Tensor sin";
+  define(library, {"before_attention"}, first + ") -> (Tensor, Tensor, Tensor)");
   define(library, {"after_attention"},
          "(Tensor x, Tensor attended, Tensor norm, " + layers + "str activation) -> Tensor");
+  define(library, {"decode_step"},
+         first + ", str activation, float scale, Tensor(a!) cache, int position, Tensor? mask) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qkernels, CPU, library) {
   library.impl("before_attention", TORCH_BOX(&before_attention));
   library.impl("after_attention", TORCH_BOX(&after_attention));
+  library.impl("decode_step", TORCH_BOX(&decode_step));
 }
 
 }  // namespace qk::ops

@@ -1,6 +1,7 @@
 #include "ops/projections.h"
 
 #include <cstring>
+#include <utility>
 
 #include "ops/arguments.h"
 #include "problems/decoder.h"
@@ -42,45 +43,47 @@ void prepare_x(Call& call, Dense x, const Projection& layer, Product& p) {
 }  // namespace
 
 ProjectionReader::ProjectionReader(Call& call, const TensorList& tensors, const std::vector<Text>& formats,
-                                   const Shape& options, size_t layers)
-    : call_(call), tensors_(tensors), formats_(formats), options_(options) {
-  if (formats.size() != 2 * layers || options.size() != 2 * layers) {
-    call.fail("there are ", formats.size(), " formats and ", options.size(), " options; each of ", layers,
-              " layers has two of both");
-  }
+                                   const Tensor& options, int64_t layers)
+    : call_(call), tensors_(tensors) {
+  for (const Text& key : formats) formats_.push_back(parse_format(call, key));
+  call.expect_dtype("options", options, ScalarType::Long);
+  call.expect_shape("options", options, {layers, sizeof(Options) / sizeof(int64_t)});
+  options_ = static_cast<const Options*>(call.read("options", options));
 }
 
-const Tensor& ProjectionReader::next_tensor(const char* name) {
-  if (tensor_ == tensors_.size()) call_.fail("the tensors end before those of ", name, " do");
-  return tensors_[tensor_++];
+const Format& ProjectionReader::format_at(int64_t place) const {
+  if (place < 0 || place >= static_cast<int64_t>(formats_.size()))
+    call_.fail("the options name format ", place, " of ", formats_.size());
+  return formats_[place];
+}
+
+const Tensor* ProjectionReader::take(const char* name, size_t count) {
+  if (count > tensors_.size() - taken_) call_.fail("the tensors end before those of ", name, " do");
+  return &tensors_[std::exchange(taken_, taken_ + count)];
 }
 
 Projection ProjectionReader::next(const char* name, int64_t rows, int64_t cols) {
-  const Text &w_key = formats_[2 * layer_], &x_key = formats_[2 * layer_ + 1];
-  const int64_t extras = options_[2 * layer_], rotate = options_[2 * layer_ + 1];
-  ++layer_;
-  const Format format = parse_format(call_, w_key);
-  TensorList parts;
-  parts.reserve(part_count(format));
-  while (parts.size() < part_count(format)) parts.push_back(next_tensor(name));
-  if (parts[0].dim() != 2 || parts[0].size(0) == 0)
-    call_.fail(name, " has shape ", describe(parts[0].sizes()), "; it must be [N, K], and not empty");
+  const Options options = *options_++;
+  const Format& format = format_at(options.weight);
+  const Tensor* const first = take(name, part_count(format));
+  if (first->dim() != 2 || first->size(0) == 0)
+    call_.fail(name, " has shape ", describe(first->sizes()), "; it must be [N, K], and not empty");
   const auto extra = [&](Extras which) {
-    return extras & which ? OptionalTensor(next_tensor(name)) : std::nullopt;
+    return options.extras & which ? OptionalTensor(*take(name, 1)) : std::nullopt;
   };
 
-  Projection layer{read_operand(call_, name, parts, format, cols).first};
+  Projection layer{read_operand(call_, name, {first, first + part_count(format)}, format, cols).first};
   call_.matrix("the output", {rows, layer.outputs()});
   layer.bias = call_.read_vector("bias", extra(kBias), layer.outputs());
-  layer.quantizes_input = x_key != "";
-  layer.input.layout = layout_of(layer.quantizes_input ? parse_format(call_, x_key) : format, rows, cols);
+  layer.quantizes_input = options.input != -1;
+  layer.input.layout = layout_of(layer.quantizes_input ? format_at(options.input) : format, rows, cols);
   const OptionalTensor scale = extra(kScale), zero_point = extra(kZeroPoint);
   if (scale || zero_point) {
     if (!layer.quantizes_input)
       call_.fail(name, " has an input scale, but no input format for it to apply to");
     layer.input.given = read_given(call_, scale, zero_point, layer.input.layout);
   }
-  read_transforms(call_, extra(kSmooth), rotate, layer.input);
+  read_transforms(call_, extra(kSmooth), options.rotate, layer.input);
   if (layer.quantizes_input && has_int8_rows(layer.input.layout) && has_int8_rows(layer.w.layout) &&
       cols >= kExactInt8Limit) {
     call_.fail("K is ", cols, "; an int32 sum of int8 products needs K below ", kExactInt8Limit);

@@ -16,28 +16,32 @@ struct Projection {
   int64_t outputs() const { return w.layout.rows; }
 };
 
-// Hands out layers in order. Each takes from the lists:
-//   formats   its weight's key, then its input's or "";
-//   options   the Extras that it has, then the size of its rotation;
-//   tensors   its weight's parts, then those extras in their order.
+// Hands out layers in order. Each has an int64 row of `options`, and takes from `tensors` its weight's parts
+// and then its extras.
 class ProjectionReader {
  public:
-  enum Extras : int64_t { kBias = 1, kScale = 2, kZeroPoint = 4, kSmooth = 8 };
-
   ProjectionReader(Call& call, const TensorList& tensors, const std::vector<Text>& formats,
-                   const Shape& options, size_t layers);
+                   const Tensor& options, int64_t layers);
 
   // The next layer, for an input of [rows, cols].
   Projection next(const char* name, int64_t rows, int64_t cols);
 
  private:
-  const Tensor& next_tensor(const char* name);
+  enum Extras : int64_t { kBias = 1, kScale = 2, kZeroPoint = 4, kSmooth = 8 };
+
+  struct Options {
+    int64_t weight, input;  // Places among the formats. A float input has -1.
+    int64_t extras, rotate;
+  };
+
+  const Format& format_at(int64_t place) const;
+  const Tensor* take(const char* name, size_t count);
 
   Call& call_;
   const TensorList& tensors_;
-  const std::vector<Text>& formats_;
-  const Shape& options_;
-  size_t layer_ = 0, tensor_ = 0;
+  std::vector<Format> formats_;
+  const Options* options_;
+  size_t taken_ = 0;
 };
 
 struct Projected {

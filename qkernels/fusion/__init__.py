@@ -1,15 +1,18 @@
-"""``qk.fuse``: decoder blocks as three operator calls each."""
+"""``qk.fuse``: a decoder block as three operator calls, and a step of generation as one."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections import defaultdict
 from typing import TypeVar
 
 import torch
 
+from qkernels.fusion.block import FusedBlock
 from qkernels.fusion.forward import FusedForward
-from qkernels.fusion.plan import ARCHITECTURES, Unfusable, is_known_block
+from qkernels.fusion.plan import ARCHITECTURES, Unfusable, is_known
+from qkernels.fusion.step import FusedStep
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,14 +27,14 @@ def fuse(model: Model) -> Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"fuse: model is a {type(model).__name__}; it must be a torch.nn.Module")
-    blocks = {name: module for name, module in model.named_modules() if is_known_block(module)}
+    blocks = {name: module for name, module in model.named_modules() if is_known(module, "DecoderLayer")}
     if not blocks:
         known = ", ".join(ARCHITECTURES)
         warnings.warn(f"fuse: the model is unchanged, since it has no decoder block of {known}", stacklevel=2)
     left = defaultdict(list)
     for name, block in blocks.items():
         try:
-            block.forward = FusedForward(block)  # type: ignore[method-assign]
+            block.forward = FusedBlock(block)  # type: ignore[method-assign]
         except Unfusable as reason:
             left[str(reason)].append(name or "the model")
     if left:
@@ -43,10 +46,14 @@ def fuse(model: Model) -> Model:
         warnings.warn(
             f"fuse: {count} of {len(blocks)} blocks stay as they are. {'; '.join(reasons)}", stacklevel=2
         )
+    for module in model.modules():
+        if is_known(module, "Model"):
+            with contextlib.suppress(Unfusable):  # Its blocks still run fused, one by one.
+                module.forward = FusedStep(module)  # type: ignore[method-assign]
     return model
 
 
 def unfuse(module: torch.nn.Module) -> None:
-    """Gives a block its own ``forward`` back, if it is a fused one."""
+    """Gives a module its own ``forward`` back, if it is a fused one."""
     if isinstance(module.__dict__.get("forward"), FusedForward):
         del module.forward

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from .tiny import VOCABULARY, randn, tokens
 
 hf = pytest.importorskip("transformers")
 
+STEP = 1000
 FAMILIES = {
     "Llama": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"},
     "Mistral": {"sliding_window": 8},
@@ -47,13 +49,14 @@ def fused(model):
 
 
 def fused_calls(function):
-    """The function's result, and how many blocks took the fused path."""
+    """The function's result, and how many blocks took the fused path, plus STEP for each whole step."""
 
     class Counter(TorchDispatchMode):
         count = 0
 
         def __torch_dispatch__(self, op, types, args, kwargs=None):
             self.count += op is torch.ops.qkernels.after_attention.default
+            self.count += STEP * (op is torch.ops.qkernels.decode_step.default)
             return op(*args, **kwargs or {})
 
     with Counter() as counter:
@@ -106,10 +109,10 @@ def test_a_fused_model_gives_the_same_logits(family, device):
 def test_any_recipe_and_dtype(weight, input, options, dtype):
     model = decoder("Qwen3", weight, input, dtype, options, num_hidden_layers=1)
     # With one token, attention gives back its value, so every rounding is the same on both paths.
-    ids = tokens(9, 1)
+    ids, quick = tokens(9, 1), fused(model)
     for rows in (ids, *ids.split(1)[:3]):
-        output, count = fused_calls(lambda rows=rows: fused(model)(rows).logits)
-        assert count == 2  # The trial, and the call.
+        output, count = fused_calls(lambda rows=rows: quick(rows).logits)
+        assert count == 1
         assert_near(output, model(rows).logits, 1e-4)
 
 
@@ -132,9 +135,59 @@ def test_rotated_layers(input):
 def test_generation_is_the_same(family, options):
     model, ids = decoder(family), tokens(1, 6).repeat(1, 2)
     options = {"max_new_tokens": 12 if options else 90, "do_sample": False, **options}
-    output, count = fused_calls(lambda: fused(model).generate(ids, **options))
+    quick = fused(model)
+    output, count = fused_calls(lambda: quick.generate(ids, **options))
     assert count > 4
     assert output.equal(model.generate(ids, **options))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("knows_windows", [True, False])
+def test_a_step_of_generation_is_one_call(family, knows_windows):
+    model, ids = decoder(family), tokens(3, 12)
+    quick, mask = fused(model), (torch.arange(12) >= torch.tensor([[0], [2], [0]])).long()
+    expected = model(ids, attention_mask=mask).logits
+    name, _ = cache_of(model(ids))
+    cache = {name: hf.DynamicCache(config=model.config if knows_windows else None)}
+    quick(ids[:, :4], attention_mask=mask[:, :4], **cache)
+    counts = []
+    for end in range(5, 13):
+        step = partial(quick, ids[:, end - 1 : end], attention_mask=mask[:, :end], **cache)
+        output, count = fused_calls(step)
+        assert_near(output.logits, expected[:, end - 1 : end])
+        counts.append(count)
+    whole = 8 if family in ("Llama", "Qwen3") else 0 if knows_windows else 4
+    assert counts == [STEP] * whole + [2] * (8 - whole)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.layers[1].register_forward_hook(lambda module, args, out: 2 * out.tanh()),
+        lambda model: model.model.norm.register_forward_hook(lambda module, args, out: -out),
+        lambda model: model.model.embed_tokens.register_forward_hook(lambda module, args, out: -out),
+        lambda model: model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda module, x: -x[0]),
+        lambda model: setattr(model.model.layers[0].mlp.up_proj, "input_format", qk.FORMATS["mxfp4"]),
+        lambda model: setattr(model.model.layers[0].mlp.up_proj, "smooth", randn(64).exp()),
+        lambda model: model.model.layers[0].mlp.up_proj.register_buffer("smooth", randn(64).exp()),
+        lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.Tanh()),
+        lambda model: setattr(
+            model.model.layers[1].mlp.up_proj, "forward", lambda x: x[..., :48].repeat(1, 1, 2)
+        ),
+        lambda model: setattr(model.model.norm, "variance_epsilon", 10.0),
+        lambda model: setattr(model.config, "num_hidden_layers", 1),
+        lambda model: model.half().float().model.norm.weight.mul_(2),
+    ],
+)
+def test_a_step_follows_changes_to_the_model(change):
+    model, ids = decoder(), tokens(1, 4)
+    logits = []
+    for each in (fused(model), model):
+        name, cache = cache_of(each(ids[:, :2]))
+        each(ids[:, 2:3], **{name: cache})
+        change(each)
+        logits.append(each(ids[:, 3:], **{name: cache}).logits)
+    assert_near(*logits)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cache: _shallow(cache)])
@@ -142,6 +195,8 @@ def test_copies_of_a_cache_go_their_own_ways(duplicate):
     model, ids = decoder(), tokens(1, 12)
     quick = fused(model)
     name, first = cache_of(quick(ids[:, :8]))
+    first.crop(-1)
+    quick(ids[:, 7:8], **{name: first})
     second, held = duplicate(first), first.layers[0].keys
     before = held.clone()
     quick(ids[:, 8:9], **{name: first})
@@ -267,34 +322,42 @@ def test_a_block_whose_code_has_changed_is_not_fused(name, change, step, monkeyp
 
 
 def test_the_operators_refuse_what_does_not_fit():
-    plan = fused(decoder()).model.layers[0].forward._plan
-    x, angles, cache = randn(2, 3, 64), randn(1, 3, 16), torch.zeros(2, 2, 5, 16)
-    layers = {
-        "tensors": plan.before.tensors(),
-        "formats": plan.before.formats,
-        "options": plan.before.options,
-    }
-    good = {"x": x, "norm": x[0, 0], "q_norm": None, "k_norm": None, "eps": 1e-6, **layers}
-    good |= {"cos": angles, "sin": angles, "keys": cache, "values": cache.clone(), "position": 2}
-    assert torch.ops.qkernels.before_attention(**good).shape == (2, 4, 3, 16)
-    assert cache[:, :, 2:].all() and not cache[:, :, :2].any()
+    model = fused(decoder()).model
+    x, angles, cache = randn(2, 1, 64), randn(1, 1, 16), torch.zeros(4, 2, 2, 5, 16)
+    tensors, formats, options = model.forward.current_plan().layers.arguments()
+    good = {"x": x, "norms": [x[0, 0]] * 5, "eps": 1e-6, "tensors": tensors, "formats": formats}
+    good |= {"options": options, "cos": angles, "sin": angles, "activation": "silu", "scale": 1.0}
+    good |= {"cache": cache, "position": 2, "mask": None}
     for change in [
-        {"position": 3},
+        {"position": 5},
         {"position": -1},
         {"x": x[:, :, :32]},
         {"x": x[0]},
-        {"norm": x[0, 0].half()},
-        {"q_norm": x[0, 0]},
-        {"sin": angles[:, :2]},
-        {"values": cache[:1]},
-        {"keys": cache[:, :1], "values": cache[:, :1]},
-        {"tensors": layers["tensors"][:-1]},
-        {"formats": layers["formats"][:4]},
-        {"options": [0, 3] * 3},
+        {"x": x.repeat(1, 2, 1)},
+        {"norms": [x[0, 0]] * 4},
+        {"norms": [x[0, 0]] * 9},
+        {"norms": [*[x[0, 0]] * 4, x[0, 0].half()]},
+        {"sin": angles[:, :, :8]},
+        {"cos": angles[:, :, :8], "sin": angles[:, :, :8]},
+        {"cache": cache[:2]},
+        {"cache": cache[:, :1]},
+        {"cache": cache[:, :, :1]},
+        {"mask": torch.ones(2, 2, dtype=torch.bool)},
+        {"tensors": tensors[:-1]},
+        {"formats": []},
+        {"options": options[1:]},
+        {"options": options + torch.tensor([0, 0, 0, 2])},
+        {"activation": "tanh"},
     ]:
-        with pytest.raises(ValueError, match="before_attention"):
-            torch.ops.qkernels.before_attention(**good | change)
-    layers = plan.after.tensors(), plan.after.formats, plan.after.options
-    for attended in (randn(2, 3, 4, 8), randn(2, 2, 4, 16), randn(2, 3, 64), randn(2, 3, 4, 16).half()):
+        with pytest.raises(ValueError, match="decode_step"):
+            torch.ops.qkernels.decode_step(**good | change)
+    assert not cache.any()
+    assert torch.ops.qkernels.decode_step(**good).shape == x.shape
+    assert cache.any(-1).all(2).all(1).all(0).tolist() == [False, False, True, False, False]
+
+    plan = model.layers[0].forward.current_plan()
+    with pytest.raises(ValueError, match="before_attention"):
+        torch.ops.qkernels.before_attention(x, [x[0, 0]] * 2, 1e-6, *plan.before.arguments(), angles, angles)
+    for attended in (randn(2, 1, 4, 8), randn(2, 2, 4, 16), randn(2, 1, 64), randn(2, 1, 4, 16).half()):
         with pytest.raises(ValueError, match="after_attention"):
-            torch.ops.qkernels.after_attention(x, attended, x[0, 0], 1e-6, *layers, "silu")
+            torch.ops.qkernels.after_attention(x, attended, x[0, 0], 1e-6, *plan.after.arguments(), "silu")
