@@ -39,7 +39,11 @@ def _folder(name: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = [f"{subfolder}/{pattern}".lstrip("/") for pattern in ("*.json", "*.safetensors")]
-    return Path(snapshot_download(name, allow_patterns=patterns, **hub_options)) / subfolder
+    deeper = f"{subfolder}/*/*".lstrip("/")  # A * matches folders too, which may hold the weights again.
+    return (
+        Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=deeper, **hub_options))
+        / subfolder
+    )
 
 
 def _json(path: Path) -> dict[str, Any]:

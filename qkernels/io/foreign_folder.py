@@ -38,6 +38,8 @@ def quantization_config(folder: Path) -> dict[str, Any] | None:
     settings = dict(found or {})
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # transformers goes by these alone.
         settings["quant_method"] = "bitsandbytes"
+    elif "quant_algo" in settings:
+        settings.setdefault("quant_method", "modelopt")
     for name, method in _SIDE_FILES.items():
         if (folder / name).is_file() and settings.get("quant_method", method) == method:
             side = _read_json(folder / name)

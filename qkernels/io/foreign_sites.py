@@ -171,9 +171,11 @@ class Finder:
                         taken.add(name)
         kept = []
         for name, header in self.tensors.headers.items():
-            if name in taken or self.layout.is_spare(name):
+            if name in taken:
                 continue
             target, converted = self.target(name)
+            if target is None and self.layout.is_spare(name):
+                continue
             if target is not None and self.state[target].is_floating_point():
                 if header.dtype not in (*FLOAT_DTYPES, torch.float64):
                     raise ValueError(f"the tensor {name} is {header.dtype}, in a layout that is not read")

@@ -95,6 +95,14 @@ def test_a_setting_is_refused_by_name_before_weights_are_read(name, path, value,
     assert path.rpartition(".")[2] in str(error.value).replace(str(folder), "")
 
 
+@pytest.mark.parametrize(
+    ("path", "value"), [("config_groups", [1]), (f"{GROUP}.targets", ["re:("]), (f"{GROUP}.weights", 8)]
+)
+def test_a_malformed_setting_is_a_value_error(path, value, tmp_path, unread):
+    with pytest.raises(ValueError, match="quantization_config has the wrong form"):
+        qk.from_pretrained(edited("ct-fp8-dynamic", tmp_path, setter(path, value)))
+
+
 def test_the_rotation_of_a_float_layer_is_refused(tmp_path, unread):
     with pytest.raises(ValueError, match="transform_config rotates the input of lm_head"):
         qk.from_pretrained(edited("ct-w4a16-hadamard", tmp_path, setter(f"{ROTATION}.apply.0.ignore", [])))

@@ -48,6 +48,12 @@ def test_settings_may_be_in_a_file_of_their_own(name, file, settings, tmp_path):
     assert_as_written(in_float32(folder), name)
 
 
+def test_modelopt_need_not_name_its_method(tmp_path):
+    folder = edited("modelopt-fp8-moe", tmp_path, lambda settings: settings.pop("quant_method"))
+    (folder / "hf_quant_config.json").unlink()
+    assert_as_written(in_float32(folder), "modelopt-fp8-moe")
+
+
 def test_autogptq_files_have_zero_biases_and_may_lack_g_idx(tmp_path):
     def change(tensors):
         for key in [key for key in tensors if key.endswith("g_idx")]:
@@ -291,6 +297,14 @@ def test_a_subclass_of_linear_is_replaced_only_if_it_just_multiplies(tmp_path, m
     monkeypatch.setattr(type(layer), "forward", lambda self, x: 2 * x @ self.weight.T)
     kept = in_float32(tmp_path).get_submodule(path)
     assert type(kept) is type(layer) and torch.equal(kept.weight, layer.weight)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_an_export_reopens_with_its_own_rule_for_mx_inputs(format, tmp_path):
+    model = qk.dequantize_model(in_float32(ROOT / "awq"))
+    qk.quantize_model(model, format, format)
+    qk.export_compressed_tensors(model, tmp_path)
+    assert torch.equal(checkpoints.logits(qk.from_pretrained(tmp_path)), checkpoints.logits(model))
 
 
 def test_the_input_format_can_be_chosen():

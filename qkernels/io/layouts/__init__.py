@@ -1,5 +1,8 @@
 """Other tools' layouts, one to a file: what their configs mean, and how their tensors hold a layer."""
 
+import re
+from collections.abc import Callable
+
 from qkernels.io.layouts.auto_round import auto_round
 from qkernels.io.layouts.awq import AWQ
 from qkernels.io.layouts.bitsandbytes import BitsAndBytes
@@ -10,7 +13,7 @@ from qkernels.io.layouts.gptq import GPTQ
 from qkernels.io.layouts.layout import Config, Layout, setting
 from qkernels.io.layouts.modelopt import ModelOpt
 
-LAYOUTS = {
+LAYOUTS: dict[str, Callable[[Config], Layout]] = {
     "gptq": GPTQ,
     "awq": AWQ,
     "auto-round": auto_round,
@@ -25,4 +28,8 @@ LAYOUTS = {
 
 def layout_of(config: Config) -> Layout:
     """The layout that a ``quantization_config`` describes."""
-    return LAYOUTS[setting(config, "quant_method", LAYOUTS)](config)  # type: ignore[operator]
+    make = LAYOUTS[setting(config, "quant_method", LAYOUTS)]
+    try:
+        return make(config)
+    except (AttributeError, TypeError, re.error) as error:
+        raise ValueError(f"a setting in its quantization_config has the wrong form: {error}") from error

@@ -57,6 +57,7 @@ _ELEMENTS = {
     ("float", 8): "e4m3",
     ("float", 4): "e2m1",
 }
+SCALE_RULE = "qkernels_scale_rule"
 _SCALE_DTYPES = {"e8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
 
 
@@ -89,6 +90,8 @@ def to_arguments(format: Format, input: bool = False) -> dict[str, Any]:
         arguments |= {"strategy": "block", "block_structure": [rows, cols]}
     if format.scale in _SCALE_DTYPES:
         arguments["scale_dtype"] = _SCALE_DTYPES[format.scale]
+    if input and format.scale == "e8m0":  # The one place for a note, since unknown keys are an error.
+        arguments["observer_kwargs"] = {SCALE_RULE: format.scale_rule}
     return {**arguments, "symmetric": not format.zero_point, "dynamic": False}
 
 

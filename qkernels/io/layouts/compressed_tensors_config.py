@@ -12,7 +12,7 @@ import torch
 
 from qkernels.formats import FLOAT_DTYPES, Format, check_rotation
 from qkernels.functional import hadamard
-from qkernels.io.layouts.compressed_tensors import STORAGE, from_arguments, holds, read_layer
+from qkernels.io.layouts.compressed_tensors import SCALE_RULE, STORAGE, from_arguments, holds, read_layer
 from qkernels.io.layouts.layout import (
     PER_TENSOR,
     Config,
@@ -58,7 +58,11 @@ def _refuse_unknown(config: Config, known: set[str]) -> None:
 
 
 def _listed(targets: str | Sequence[str] | None) -> Sequence[str]:
-    return [targets] if isinstance(targets, str) else targets or []
+    listed = [targets] if isinstance(targets, str) else targets or []
+    for target in listed:
+        if target.startswith("re:"):
+            re.compile(target[3:])  # So that a bad pattern fails with the other settings.
+    return listed
 
 
 def _rank(targets: Sequence[str], source: Source) -> tuple[int, str] | None:
@@ -91,7 +95,8 @@ def _inputs(arguments: Config) -> tuple[Format, bool]:
     _refuse_unknown(arguments, _ARGUMENT_KEYS)
     format = from_arguments(arguments)
     if format.scale == "e8m0":  # It rounds a block's largest value up from 1.75 times a power of two.
-        format = replace(format, scale_rule="even" if format.element == "e2m1" else "rceil")
+        rule = "even" if format.element == "e2m1" else "rceil"
+        format = replace(format, scale_rule=(arguments.get("observer_kwargs") or {}).get(SCALE_RULE, rule))
     static = setting(arguments, "dynamic", (False, True, "local"), False) is not True
     if static and format.scale != "e4m3" and format.block != PER_TENSOR:
         raise refusal("strategy", arguments.get("strategy"), "a static input has one scale")
