@@ -20,8 +20,8 @@ from qkernels.model import layers
 from qkernels.model.finding import Site, find_layers
 from qkernels.model.language import model_bytes
 from qkernels.model.report import LayerReport, Report
-from qkernels.model.spared import QuantizeIfSaved, float_experts_if_saved
-from qkernels.nn import Experts, Linear, QuantizedLayer, is_linear, stored
+from qkernels.model.spared import FloatIfSaved, QuantizeIfSaved, used_to_stay_float
+from qkernels.nn import Linear, QuantizedLayer, is_linear, stored
 
 DEFAULT_SKIP = (layers.HEAD,)
 
@@ -113,9 +113,11 @@ def quantize_model(
     sites, skipped = found = find_layers(model, skip, tables=table_format is not None, simulate=simulate)
     before = model_bytes(model)
 
+    new = tuple(site.names for site in sites if used_to_stay_float(model.get_submodule(site.name)))
+
     def allow_for_spared() -> None:
-        if any(isinstance(module, Experts) for module in model.modules()):
-            model.register_load_state_dict_pre_hook(float_experts_if_saved)
+        if new:
+            model.register_load_state_dict_pre_hook(FloatIfSaved(new))
         if found.spared:
             hook = QuantizeIfSaved(found.spared, recipe.weight, recipe.input, bool(simulate))
             model.register_load_state_dict_pre_hook(hook)

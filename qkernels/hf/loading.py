@@ -176,10 +176,12 @@ class Reading:
         self.saved_names = _names_in_file(model, list(contents.layers))
         self.specs = {name: contents.layers[saved] for name, saved in self.saved_names.items()}
         self.sizes: dict[str, int] = {}
+        self.simulated: set[str] = set()
         new, modules = fitting.new_layers(model, self.specs), layers.names_by_module(model)
         for module, layer in new.items():
-            if getattr(layer, "simulate", False) and not is_conv1d(module):
-                continue  # transformers loads and ties its weight, as any float one.
+            if getattr(layer, "simulate", False):  # transformers loads and ties its weight, as any float one.
+                self.simulated |= {f"{name}.weight" for name in modules[module]}
+                continue
             taken = (
                 [n for n in EXPERT_PARAMETERS if n in module._parameters]
                 if is_experts(module)
@@ -187,16 +189,16 @@ class Reading:
             )
             size = layers.nbytes(getattr(part, attribute) for _, part, attribute in self._slots(layer))
             self.sizes |= {f"{name}.{n}": size // len(taken) for name in modules[module] for n in taken}
-        self.wanted = set(self.sizes)
+        self.wanted = self.sizes.keys() | self.simulated
         self.ties = model.all_tied_weights_keys
         # A head that the saved model did not have takes the codes of its table.
         self.heads = {
             target: source
             for target, source in self.ties.items()
-            if source in self.wanted and target not in self.wanted and not self._holds(target)
+            if source in self.sizes and target not in self.wanted and not self._holds(target)
         }
         model.all_tied_weights_keys = {
-            a: b for a, b in self.ties.items() if a in self.heads or not {a, b} & self.wanted
+            a: b for a, b in self.ties.items() if a in self.heads or not {a, b} & self.sizes.keys()
         }
         ours = rf"\.({'|'.join(stored.BUFFERS)})$", r"\.(gate_up|gate|up|down)_proj\.bias$"
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
@@ -208,8 +210,7 @@ class Reading:
     def _slots(layer: Any) -> list[tuple[str, Any, str]]:
         """The tensors that transformers does not load, as (its part's name, the part, the attribute)."""
         if not isinstance(layer, Experts):
-            weight = ["weight"] if layer.simulate and layer.replaces_conv1d else []
-            return [("", layer, attribute) for attribute in (*stored.own_buffers(layer), *weight)]
+            return [("", layer, attribute) for attribute in stored.own_buffers(layer)]
         return [
             (f".{name}", part, attribute)
             for name, part in layer.projections.items()
@@ -218,6 +219,8 @@ class Reading:
 
     def take(self, model: Module, name: str, placeholder: Tensor) -> Tensor:
         """The placeholder comes with the device and the dtype that were asked for."""
+        if name in self.simulated:
+            return _as_matrix(_owner(model, name), placeholder.squeeze(0))
         return _stand_in(model.get_parameter(name).shape, placeholder)
 
     def finish(self, model: Any) -> list[tuple[Sequence[str], Module]]:
@@ -247,7 +250,7 @@ class Reading:
         like = module.down_proj if is_experts(module) else module.weight
         for suffix, part, attribute in self._slots(layer):
             key, empty = f"{self.saved_names[name + suffix]}.{attribute}", getattr(part, attribute)
-            tensor, is_float = read(key, like.device), attribute in ("weight", "bias")
+            tensor, is_float = read(key, like.device), attribute == "bias"
             if tensor.shape != empty.shape or not (is_float or tensor.dtype == empty.dtype):
                 needed, saved = (f"{t.dtype} {tuple(t.shape)}" for t in (empty, tensor))
                 raise fitting.misfit(f"{key!r} is {needed}, but was saved as {saved}")
@@ -255,8 +258,12 @@ class Reading:
             part._dtype = like.dtype
         if isinstance(layer, Linear):
             layer.register_parameter("bias", module.bias)
-            if layer.simulate and not layer.replaces_conv1d:
-                layer._parameters["weight"] = module.weight
+            if layer.simulate:
+                weight = _as_matrix(module, module.weight)
+                parameters: dict[str, Any] = layer._parameters
+                parameters["weight"] = (
+                    torch.nn.Parameter(weight.detach().contiguous()) if is_conv1d(module) else weight
+                )
 
 
 def _names_in_file(model: Any, saved: list[str]) -> dict[str, str]:

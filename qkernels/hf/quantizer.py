@@ -64,7 +64,7 @@ class Quantizer(HfQuantizer):
         return self.loader is not None and param_name in self.loader.wanted
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if self.param_needs_quantization(model, param_name):
+        if self.loader is not None and param_name in self.loader.sizes:
             return float(self.loader.sizes[param_name] / param.numel())
         return param.element_size()
 

@@ -71,7 +71,8 @@ def _describe(model: torch.nn.Module, state: dict[str, Any]) -> Contents:
     """Also takes repeated codes out of ``state``, and puts a placeholder in for each float weight.
 
     ``from_pretrained`` only logs a missing weight, but raises for a misshapen one. So without qkernels, the
-    placeholders stop it from returning a model of random layers.
+    placeholders stop it from returning a model of random layers. A simulated layer's weight gains a first
+    dimension, or it would open as a float layer that rounds nothing.
     """
     specs, aliases, first_names = {}, {}, dict[int, str]()
     for prefix, module in model.named_modules(remove_duplicate=False):
@@ -83,6 +84,8 @@ def _describe(model: torch.nn.Module, state: dict[str, Any]) -> Contents:
             with layers.naming(prefix):
                 specs[prefix] = spec = LayerSpec.of(module)
             replaced = [] if spec.simulate or spec.experts is not None else ["weight"]
+            if spec.simulate and f"{prefix}.weight" in state:
+                state[f"{prefix}.weight"] = state[f"{prefix}.weight"][None]
             for attribute, buffer in stored.own_buffers(module).items():
                 name = f"{prefix}.{attribute}"
                 if (first := first_names.setdefault(id(buffer), name)) != name:

@@ -9,7 +9,7 @@ import torch
 
 from qkernels.formats import Format
 from qkernels.model import layers
-from qkernels.nn import Experts, Linear, is_linear
+from qkernels.nn import Experts, Linear, inheritance, is_experts, is_linear
 from qkernels.nn.dequantized import float_form
 
 
@@ -39,20 +39,28 @@ class QuantizeIfSaved:
                 layers.adapt(model)
 
 
-def float_experts_if_saved(
-    model: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any
-) -> None:
-    """A hook for ``load_state_dict``, since experts used to stay float. Pickled models name it."""
-    for module, names in layers.names_by_module(model).items():
-        if (
-            isinstance(module, Experts)
-            and getattr(state_dict.get(f"{prefix}{names[0]}.down_proj"), "ndim", 0) == 3
-        ):
-            layers.replace(model, names, float_form(module))
+@dataclass(frozen=True)
+class FloatIfSaved:
+    """A hook for ``load_state_dict``, for layers that used to stay float. Pickled models name it."""
+
+    sites: tuple[tuple[str, ...], ...]
+
+    def __call__(self, model: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        modules = dict(model.named_modules(remove_duplicate=False))
+        for names in self.sites:
+            module: Any = modules.get(names[0])
+            is_real = isinstance(module, (Experts, Linear)) and not getattr(module, "simulate", False)
+            weight = "down_proj" if isinstance(module, Experts) else "weight"
+            if is_real and getattr(state_dict.get(f"{prefix}{names[0]}.{weight}"), "ndim", 0) > 1:
+                layers.replace(model, names, float_form(module))
+
+
+def used_to_stay_float(module: torch.nn.Module) -> bool:
+    return is_experts(module) or inheritance.spells_out_product(module)
 
 
 def remove_hooks(model: torch.nn.Module) -> None:
     for key, wrapped in list(model._load_state_dict_pre_hooks.items()):
         hook = getattr(wrapped, "hook", None)
-        if hook is float_experts_if_saved or isinstance(hook, QuantizeIfSaved):
+        if isinstance(hook, (FloatIfSaved, QuantizeIfSaved)):
             del model._load_state_dict_pre_hooks[key]

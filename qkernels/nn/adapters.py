@@ -66,6 +66,7 @@ def _store(layer: Any, values: Tensor) -> None:
     rounded = quantize(matrix, layer.weight_format, smooth=divisor, rotate=layer.rotate)
     check_rounded(values, rounded)
     stored.set_weight(layer, rounded)
+    layer._untie()
     change = (values - before).norm()
     if change > 0 and (weight_values(layer, torch.float32) - values).norm() > change / 2:
         warn_caller(

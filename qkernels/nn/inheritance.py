@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -34,12 +35,37 @@ TABLE_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "
 _COMMON_TO_TABLES = {*dir(torch.nn.Embedding), *TABLE_OPTIONS, "num_embeddings", "embedding_dim"}
 # All that the forward of a scaled table may name.
 _SCALING = {"super", "forward", "embed_scale", "to", "weight", "dtype"}
+# And that of a layer which only spells out its product, as Falcon's does.
+_PRODUCT = {"weight", "bias", "T", "t", "mT", "matmul", "linear", "F", "functional", "nn", "torch"}
 
 
 def has_plain_forward(module: Module, *known: type[Module]) -> bool:
-    """Whether the layer's ``forward`` is a plain layer's, or that of the ``known`` classes."""
+    """Whether the layer's ``forward`` is a plain layer's, does the same, or is that of a ``known`` class."""
     plain = (torch.nn.Linear, conv1d_class(), *known)
-    return "forward" not in vars(module) and any(cls and type(module).forward is cls.forward for cls in plain)
+    inherited = any(cls and type(module).forward is cls.forward for cls in plain)
+    return "forward" not in vars(module) and (inherited or spells_out_product(module))
+
+
+def spells_out_product(module: Any) -> bool:
+    """Whether a Linear's own forward is ``x @ weight.T + bias`` in other words. It may be on the meta device.
+
+    A probe alone would pass code that differs only in training, or for other values. So the code must also
+    name nothing else, and hold no constant.
+    """
+    forward = type(module).forward
+    code = getattr(forward, "__code__", None)
+    if not isinstance(module, torch.nn.Linear) or forward is torch.nn.Linear.forward or code is None:
+        return False
+    if code.co_argcount != 2 or code.co_kwonlyargcount or code.co_freevars:
+        return False
+    if not {*code.co_names} <= _PRODUCT or not {*code.co_consts} <= {None, forward.__doc__}:
+        return False
+    x, weight, bias = torch.arange(-9.0, 9.0, dtype=torch.float64, device="cpu").view(6, 3).split([3, 2, 1])
+    probe, bias = copy.copy(module), None if module._parameters.get("bias") is None else bias[0, :2]
+    vars(probe).update(weight=weight, bias=bias)
+    with suppress(RuntimeError, TypeError):  # Then it does something else.
+        return torch.equal(forward(probe, x[None]), torch.nn.functional.linear(x[None], weight, bias))
+    return False
 
 
 def has_own_forward(module: Module, *known: type[Module]) -> bool:

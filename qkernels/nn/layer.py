@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,8 @@ class QuantizedLayer(torch.nn.Module):
     input_format: Format | None = None
     rotate: int | None = None
     simulate: bool = False
+    # Where a transformers model lists this layer's codes as tied: its table, and the keys in it.
+    _ties: Mapping[tuple[str, str], tuple[dict[str, str], tuple[str, ...]]] = {}
 
     def _init_weight(
         self, shape: tuple[int, ...], format: Format | str, device: Any, dtype: torch.dtype | None
@@ -42,7 +44,8 @@ class QuantizedLayer(torch.nn.Module):
         check_float_dtype(f"{name}: dtype", self._dtype)
         shape = tuple(map(operator.index, shape))
         if min(shape) < 0:
-            raise ValueError(f"{name}: the weight's sizes are {shape}; none may be negative")
+            sizes = " and ".join(map(str, shape[::-1] if name == "Linear" else shape))  # As they were given.
+            raise ValueError(f"{name}: the sizes are {sizes}; none may be negative")
         self.weight_format = format = as_format(format)
         self._weight_buffers = stored.buffer_names(format.parts)
         self._tail = shape[-1:] if format.bits < 8 else None
@@ -78,6 +81,12 @@ class QuantizedLayer(torch.nn.Module):
         self.training = module.training
         inheritance.take_extras(self, module)
         stored.put_absent_buffers_last(self)
+
+    def _untie(self) -> None:
+        """Keeps ``tie_weights`` from replacing the codes, now that they are the layer's own."""
+        for table, keys in vars(self).pop("_ties", {}).values():
+            for key in keys:
+                table.pop(key, None)
 
     def reset_parameters(self) -> None:
         if not self.simulate:
@@ -143,6 +152,8 @@ class QuantizedLayer(torch.nn.Module):
             return
         if not self.simulate:
             stored.drop_placeholder(state_dict, f"{prefix}weight")
+        elif getattr(state_dict.get(f"{prefix}weight"), "shape", None) == (1, *self.weight.shape):
+            state_dict[f"{prefix}weight"] = state_dict[f"{prefix}weight"][0]  # As save_pretrained wrote it.
         if metadata.get("version", 1) < 2:
             stored.add_extras(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)

@@ -141,3 +141,19 @@ def test_a_pickled_model_merges_and_saves_in_another_process(tmp_path):
     code += "m.merge_and_unload(safe_merge=True).save_pretrained('merged')"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     assert relative_error(run(qk.from_pretrained(tmp_path / "merged")), run(model)) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+@pytest.mark.parametrize("adapters_first", [False, True])
+def test_a_merge_into_tied_codes_outlasts_tie_weights(target, adapters_first, tmp_path):
+    model = with_lora(transformer("llama"), [target]) if adapters_first else transformer("llama")
+    qk.quantize_model(model, "int8", embedding="int8")
+    model = model if adapters_first else with_lora(model, [target])
+    expected = run(model)
+    merged = pickle.loads(pickle.dumps(model)).merge_and_unload()
+    merged.tie_weights()
+    merged.save_pretrained(tmp_path)
+    for opened in (merged, qk.from_pretrained(tmp_path), qk.dequantize_model(copy.deepcopy(merged))):
+        opened.tie_weights()
+        assert relative_error(run(opened), expected) < 0.02

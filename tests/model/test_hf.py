@@ -81,14 +81,46 @@ def test_a_calibrated_model_reopens(kind, recipe, tmp_path):
     assert_same_model(qk.from_pretrained(tmp_path), model)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gpt_oss"])
-def test_without_the_import_transformers_raises(kind, tmp_path, monkeypatch):
-    model = transformer(kind)
-    qk.quantize_model(model, "int8", skip=("lm_head", "self_attn") if kind in KINDS[3:] else ())
+@pytest.mark.parametrize(
+    ("kind", "simulate"),
+    [*((kind, False) for kind in ("llama", "gpt2", "mixtral", "gpt_oss")), ("llama", True), ("gpt2", True)],
+)
+def test_without_the_import_transformers_raises(kind, simulate, tmp_path, monkeypatch):
+    model, skip = transformer(kind), ("lm_head", "self_attn") if kind in KINDS[3:] else ()
+    qk.quantize_model(model, "int8", simulate=simulate, skip=skip)
     model.save_pretrained(tmp_path)
     monkeypatch.delitem(hf.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "qkernels", raising=False)
     with pytest.raises(RuntimeError, match="mismatch|conversion"):  # noqa: RUF043
         type(model).from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_simulated_model_resumes_from_its_file_as_in_trainer(kind, tmp_path):
+    model, resumed = transformer(kind), transformer(kind, seed=1)
+    for each in (model, resumed):
+        qk.quantize_model(each, "int4", simulate=True, skip=())
+    model.save_pretrained(tmp_path)
+    resumed.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert_same_model(resumed, model)
+
+
+@pytest.mark.parametrize("subfolder", ["", "small"])
+@pytest.mark.parametrize("write", [qk.save, qk.export_compressed_tensors, None])
+def test_a_name_on_the_hub_opens_from_its_cache(write, subfolder, tmp_path):
+    model, commit, repository = transformer("llama"), "a" * 40, tmp_path / "models--someone--tiny"
+    qk.quantize_model(model, "int8", "int8")
+    (write or type(model).save_pretrained)(model, repository / "files")
+    snapshot = repository / "snapshots" / commit / subfolder
+    snapshot.mkdir(parents=True)
+    for file in (repository / "files").iterdir():  # As in a real cache, they are links.
+        (snapshot / file.name).symlink_to(file)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v1").write_text(commit)
+    options = {"cache_dir": tmp_path, "local_files_only": True, "subfolder": subfolder}
+    opened = qk.from_pretrained("someone/tiny", revision="v1", **options)
+    assert relative_error(run(opened), run(model)) < 1e-5
+    with pytest.raises(FileNotFoundError, match="revision"):
+        qk.from_pretrained("someone/tiny", revision="v2", **options)
 
 
 @pytest.mark.parametrize("device_map", ["auto", "split"])

@@ -174,3 +174,28 @@ def test_a_conversion_that_stops_says_how_to_finish(errors, monkeypatch):
         qk.quantize_model(model, "int8")
     qk.quantize_model(model, "int8")
     torch.testing.assert_close(model.state_dict(), clean.state_dict(), rtol=0, atol=0)
+
+
+class Spelled(nn.Linear):
+    def forward(self, x):
+        """Falcon's is like this."""
+        return x @ self.weight.T if self.bias is None else torch.matmul(x, self.weight.t()) + self.bias
+
+
+class Unbiased(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return nn.functional.dropout(x, 0.5, self.training) @ self.weight.T + self.bias
+
+
+def test_a_forward_that_only_spells_out_the_product_is_converted():
+    model = nn.Sequential(Spelled(8, 8), Spelled(8, 8, bias=False), Unbiased(8, 8), Noisy(8, 8)).eval()
+    expected, state = model(randn(5, 8)), copy.deepcopy(model.state_dict())
+    assert list(qk.quantize_model(model, "int8").skipped) == ["2", "3"]
+    assert 0 < relative_error(model(randn(5, 8)), expected) < 0.02
+    model.load_state_dict(state)  # Version 0.1 left them float.
+    torch.testing.assert_close(model(randn(5, 8)), expected)
