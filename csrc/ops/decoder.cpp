@@ -1,5 +1,5 @@
-// Llama-like decoder blocks, for qk.fuse. They spare a small model the Python and dispatch between some thirty
-// of torch's operators in each block.
+// Llama-like decoder blocks, for qk.fuse. They spare a small model the Python and dispatch between some
+// thirty of torch's operators in each block.
 //
 // `before_attention` and `after_attention` are the halves of one block, for any tokens and any cache.
 // `decode_step` takes one token through every block.
@@ -59,12 +59,16 @@ class Blocks {
   // `norms` has the input's, and then those of q and k if there are any.
   FirstHalf first_half(const Tensor* norms, bool has_head_norms, ProjectionReader& layers) const {
     const auto of_head = [&](int i) { return has_head_norms ? norm(norms[i], dim) : RmsNorm{}; };
-    FirstHalf half{norm(norms[0], cols),          of_head(1),
-                   of_head(2),                    layers.next("q", rows, cols),
-                   layers.next("k", rows, cols), layers.next("v", rows, cols)};
+    FirstHalf half{norm(norms[0], cols),
+                   of_head(1),
+                   of_head(2),
+                   layers.next("q", rows, cols),
+                   layers.next("k", rows, cols),
+                   layers.next("v", rows, cols)};
     const int64_t q = half.q.outputs(), k = half.k.outputs(), v = half.v.outputs();
     if (k % dim != 0 || q % k != 0 || v != k) {
-      call_.fail("q, k and v have ", q, ", ", k, " and ", v, " outputs, which are not grouped heads of ", dim);
+      call_.fail("q, k and v have ", q, ", ", k, " and ", v, " outputs, which are not grouped heads of ",
+                 dim);
     }
     half.heads = q / dim, half.kv_heads = k / dim;
     return half;
@@ -75,10 +79,10 @@ class Blocks {
     void *const normed = temporary(cols), *const raw_q = temporary(half.q.outputs());
     void *const raw_k = temporary(half.k.outputs()), *const raw_v = temporary(half.v.outputs());
     call_.launch_on_cpu(AddNorm{dtype, rows, cols, x, nullptr, nullptr, half.norm, normed});
-    project(call_, {normed, dtype}, {{half.q, raw_q}, {half.k, raw_k}, {half.v, raw_v}});
+    project(call_, {normed, dtype}, weight_traffic, {{half.q, raw_q}, {half.k, raw_k}, {half.v, raw_v}});
     const auto split = [&](const void* raw, RmsNorm norm, const void* cos, Heads to) {
-      call_.launch_on_cpu(
-          Rotary{dtype, batch, tokens, to.count, dim, raw, norm, cos, sin_, angle_stride_, to.data, to.strides(dim)});
+      call_.launch_on_cpu(Rotary{dtype, batch, tokens, to.count, dim, raw, norm, cos, sin_, angle_stride_,
+                                 to.data, to.strides(dim)});
     };
     split(raw_q, half.q_norm, cos_, q), split(raw_k, half.k_norm, cos_, k), split(raw_v, {}, nullptr, v);
   }
@@ -107,16 +111,16 @@ class Blocks {
   void run(const SecondHalf& half, const void* x, const void* attended, void* out) const {
     const int64_t inner = half.gate.outputs();
     void *const step = temporary(cols), *const gates = temporary(inner), *const ups = temporary(inner);
-    project(call_, {attended, dtype}, {{half.o, step}});
+    project(call_, {attended, dtype}, weight_traffic, {{half.o, step}});
     call_.launch_on_cpu(AddNorm{dtype, rows, cols, x, step, out, half.norm, step});
-    project(call_, {step, dtype}, {{half.gate, gates}, {half.up, ups}});
+    project(call_, {step, dtype}, weight_traffic, {{half.gate, gates}, {half.up, ups}});
     call_.launch_on_cpu(Gate{dtype, rows * inner, gates, ups, half.activation});
-    project(call_, {gates, dtype}, {{half.down, step}});
+    project(call_, {gates, dtype}, weight_traffic, {{half.down, step}});
     call_.launch_on_cpu(AddNorm{dtype, rows, cols, out, step, out, {}, nullptr});
   }
 
   DType dtype;
-  int64_t batch, tokens, rows, cols, dim = 0;
+  int64_t batch, tokens, rows, cols, dim = 0, weight_traffic = 0;
 
  private:
   Call& call_;
@@ -128,8 +132,9 @@ class Blocks {
 
 // Returns q, k and v as [batch, heads, tokens, dim].
 std::tuple<Tensor, Tensor, Tensor> before_attention(const Tensor& x, const TensorList& norms, double eps,
-                                                    const TensorList& tensors, const std::vector<Text>& formats,
-                                                    const Tensor& options, const Tensor& cos, const Tensor& sin) {
+                                                    const TensorList& tensors,
+                                                    const std::vector<Text>& formats, const Tensor& options,
+                                                    const Tensor& cos, const Tensor& sin) {
   Call call("before_attention", "x", x);
   Blocks blocks(call, x, eps);
   blocks.read_angles(cos, sin);
@@ -169,22 +174,25 @@ Tensor after_attention(const Tensor& x, const Tensor& attended, const Tensor& no
 // `position`. `norms` has each block's in the order of their use, then the model's last. `mask` is bool,
 // [batch, position + 1].
 Tensor decode_step(const Tensor& x, const TensorList& norms, double eps, const TensorList& tensors,
-                   const std::vector<Text>& formats, const Tensor& options, const Tensor& cos, const Tensor& sin,
-                   const Text& activation, double scale, const Tensor& cache, int64_t position,
-                   const OptionalTensor& mask) {
+                   const std::vector<Text>& formats, const Tensor& options, const Tensor& cos,
+                   const Tensor& sin, const Text& activation, double scale, const Tensor& cache,
+                   int64_t position, const OptionalTensor& mask) {
   Call call("decode_step", "x", x);
   Blocks blocks(call, x, eps);
   blocks.read_angles(cos, sin);
   const int64_t batch = blocks.batch, dim = blocks.dim, size = size_of(blocks.dtype);
-  if (blocks.tokens != 1 || cache.dim() != 5 || cache.numel() == 0 || position < 0 || position >= cache.size(3)) {
+  if (blocks.tokens != 1 || cache.dim() != 5 || cache.numel() == 0 || position < 0 ||
+      position >= cache.size(3)) {
     call.fail("x has shape ", describe(x.sizes()), " and cache ", describe(cache.sizes()),
-              "; x must be one token, and cache [2 * blocks, batch, heads, room, dim] with room at ", position);
+              "; x must be one token, and cache [2 * blocks, batch, heads, room, dim] with room at ",
+              position);
   }
   const int64_t count = cache.size(0) / 2, kv_heads = cache.size(2), room = cache.size(3);
   call.expect_dtype("cache", cache, x.scalar_type());
   call.expect_shape("cache", cache, {2 * count, batch, kv_heads, room, dim});
   const int64_t given = static_cast<int64_t>(norms.size()), per_block = given == 4 * count + 1 ? 4 : 2;
-  if (given != per_block * count + 1) call.fail("there are ", given, " norms; give 2 or 4 a block, and one more");
+  if (given != per_block * count + 1)
+    call.fail("there are ", given, " norms; give 2 or 4 a block, and one more");
 
   Attention attention{batch, 0, 1, position + 1, dim, dim, kv_heads};
   attention.pages = 1, attention.scale = static_cast<float>(scale);
@@ -198,9 +206,11 @@ Tensor decode_step(const Tensor& x, const TensorList& norms, double eps, const T
   halves.reserve(count);
   for (const Tensor* own = norms.data(); own != &norms.back(); own += per_block) {
     const Blocks::FirstHalf first = blocks.first_half(own, per_block == 4, layers);
-    if (first.kv_heads != kv_heads) call.fail("k has ", first.kv_heads, " heads, but the cache has ", kv_heads);
+    if (first.kv_heads != kv_heads)
+      call.fail("k has ", first.kv_heads, " heads, but the cache has ", kv_heads);
     halves.emplace_back(first, blocks.second_half(own[per_block - 1], layers, first.q.outputs(), activation));
   }
+  blocks.weight_traffic = layers.bytes();
   const RmsNorm last_norm = blocks.norm(norms.back(), blocks.cols);
   const void* hidden = call.read("x", x);
   uint8_t* keys = static_cast<uint8_t*>(call.write("cache", cache, true, {}));
@@ -212,7 +222,8 @@ Tensor decode_step(const Tensor& x, const TensorList& norms, double eps, const T
     const Call::Scope scope(call);
     uint8_t* const values = keys + bytes;
     const Heads q{blocks.temporary(first.q.outputs()), first.heads, 1};
-    const Heads k{keys + position * dim * size, kv_heads, room}, v{values + position * dim * size, kv_heads, room};
+    const Heads k{keys + position * dim * size, kv_heads, room},
+        v{values + position * dim * size, kv_heads, room};
     blocks.run(first, hidden, q, k, v);
     const Page key_page{room, false, {keys, blocks.dtype}, {}, k.strides(dim)};
     const Page value_page{room, false, {values, blocks.dtype}, {}, v.strides(dim)};

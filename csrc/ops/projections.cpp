@@ -88,10 +88,11 @@ Projection ProjectionReader::next(const char* name, int64_t rows, int64_t cols) 
       cols >= kExactInt8Limit) {
     call_.fail("K is ", cols, "; an int32 sum of int8 products needs K below ", kExactInt8Limit);
   }
+  bytes_ += layer.outputs() * layer.w.layout.row_bytes;
   return layer;
 }
 
-void project(Call& call, Dense x, std::initializer_list<Projected> layers) {
+void project(Call& call, Dense x, int64_t weight_traffic, std::initializer_list<Projected> layers) {
   std::vector<Product> products;
   products.reserve(layers.size());
   const Projection* last = nullptr;
@@ -99,6 +100,7 @@ void project(Call& call, Dense x, std::initializer_list<Projected> layers) {
     Product p = last ? products.back() : Product{layer.input.layout.rows, 0, layer.w.layout.cols};
     if (!last || !prepare_alike(*last, layer)) prepare_x(call, x, layer, p);
     p.n = layer.outputs(), p.w = layer.w, p.bias = layer.bias, p.out = out, p.out_dtype = x.dtype;
+    p.weight_traffic = weight_traffic;
     products.push_back(p);
     last = &layer;
   }

@@ -26,6 +26,9 @@ class ProjectionReader {
   // The next layer, for an input of [rows, cols].
   Projection next(const char* name, int64_t rows, int64_t cols);
 
+  // Of the codes handed out so far.
+  int64_t bytes() const { return bytes_; }
+
  private:
   enum Extras : int64_t { kBias = 1, kScale = 2, kZeroPoint = 4, kSmooth = 8 };
 
@@ -42,6 +45,7 @@ class ProjectionReader {
   std::vector<Format> formats_;
   const Options* options_;
   size_t taken_ = 0;
+  int64_t bytes_ = 0;
 };
 
 struct Projected {
@@ -50,6 +54,6 @@ struct Projected {
 };
 
 // Runs the layers on x side by side. Neighbours that prepare x alike share that work.
-void project(Call& call, Dense x, std::initializer_list<Projected> layers);
+void project(Call& call, Dense x, int64_t weight_traffic, std::initializer_list<Projected> layers);
 
 }  // namespace qk::ops

@@ -16,6 +16,8 @@ struct Product {
   Activation activation;
   void* out;
   DType out_dtype;  // int32, rounded to even and saturated with NaN as 0, only if is_exact_int8().
+  // A hint, or 0: the bytes of weights that are read before this one is read again.
+  int64_t weight_traffic;
 };
 
 // Sums of this many int8 products could reach 2^31.

@@ -43,6 +43,13 @@ QK_INLINE void keep_sums(const V (&sums)[kM][kR], int first_stream, V (*lanes)[k
   for (int i = 0; i < kM * kR; ++i) lanes[i / kR][first_stream + i % kR] = sums[i / kR][i % kR];
 }
 
+// For weights that the cache cannot keep until they are read again, `past_cache` leaves it what it holds.
+// That is mostly Python and torch, which then run a step of a small model in half the time.
+QK_INLINE void prefetch_weights(bool past_cache, const void* base, int64_t bytes) {
+  if (!past_cache) return prefetch_near(base, bytes);
+  __builtin_prefetch(reinterpret_cast<const void*>(address(base) + bytes), 0, 0);
+}
+
 enum class RowOrder { far_apart, in_order };
 
 class GemvRows {
@@ -56,12 +63,16 @@ class GemvRows {
 
   int64_t workers() const { return workers_; }
 
+  bool reads_past_cache() const {
+    return should_bypass_cache(std::max(p_.weight_traffic, p_.n * p_.w.layout.row_bytes), device_.threads);
+  }
+
   // `multiply(worker, rows, sums)` sets lane r of sums[i] to row i of x times weight row rows[r], as Epilogue
   // takes it. Lanes from rows.count on never reach the output.
   template <class Multiply>
   void run(RowOrder order, const float* x_multipliers, Multiply multiply) const {
     const int64_t grain = ceil_div(kShortestRange, kLanes * p_.w.layout.row_bytes);
-    parallel_for(device_, workers_, groups_, grain, [&](int64_t worker, int64_t begin, int64_t end) {
+    const auto walk = [&](int64_t worker, int64_t begin, int64_t end) __attribute__((noinline)) {
       const int64_t run = end - begin, stride = groups_ * kLanes;
       const int64_t apart = order == RowOrder::in_order ? 1 : run,
                     ahead = order == RowOrder::in_order ? kLanes : 1;
@@ -79,6 +90,13 @@ class GemvRows {
         for (int64_t i = 0; i < p_.m; ++i) sums[i] = load<U>(sums_ + i * stride + col);
         Epilogue(p_, col).write(0, p_.m, sums, x_multipliers, U{});
       }
+    };
+    parallel_for(device_, workers_, groups_, grain, [&](int64_t worker, int64_t begin, int64_t end) {
+      // Streams a whole number of pages apart compete for the same sets of the cache, which costs a tenth.
+      const int64_t row_bytes = p_.w.layout.row_bytes;
+      if (end - begin > 8 && (end - begin) * row_bytes % 4096 == 0 && row_bytes % 4096 != 0)
+        walk(worker, end - 1, end), --end;
+      walk(worker, begin, end);
     });
   }
 

@@ -67,6 +67,7 @@ class BlockGemv {
   BlockGemv(const Product& p, const Device& device, Arena& arena)
       : p_(p),
         streams_(p, device, arena),
+        past_cache_(streams_.reads_past_cache()),
         stretches_(p),
         chunks_(ceil_div(stretches_.count, kLanes)),
         cols_(round_up(p.k, 8 * kLanes)),
@@ -98,7 +99,7 @@ class BlockGemv {
 
  private:
   // Bytes to prefetch, in each stream.
-  static constexpr int64_t kAhead = 512;
+  static constexpr int64_t kAhead = 384;
   // Loops for a constant stretch take long to compile for the portable path, and gain it little.
   static constexpr bool kUnrolled = kIsa != Isa::scalar;
 
@@ -110,17 +111,52 @@ class BlockGemv {
     int64_t first_block;
   };
 
+  // Weight rows, `step` rows apart. Their fp16 scales are read in place if there is a pointer to them.
+  struct Rows {
+    const uint8_t *codes, *halves;
+    int64_t step, count;
+    const float* entries;
+  };
+
   template <class Codes, int kStretch>
   void run() const {
     for (int64_t i = 0; i < p_.m; ++i) arrange_x<Codes, kStretch>(i);
+    using Sums = StretchSums<Codes, kStretch>;
+    const Layout& layout = p_.w.layout;
+    const int64_t row_bytes = layout.row_bytes, read = ceil_div(p_.k, Sums::kCols) * Sums::kBytes;
+    // A row's last load may run into the next row, against zeros in x, but not off the weight's end.
+    const int64_t direct_rows = layout.rows + 1 - ceil_div(read, row_bytes);
+    const int64_t rows_of_halves = has_halves() ? layout.rows - ceil_div(kLanes, layout.col_blocks) : 0;
+    const float factor = has_halves() ? 1 : Codes::kUnit * kScalePrescale;
     streams_.run(RowOrder::far_apart, nullptr, [&](int64_t worker, const StreamRows& rows, U* sums) {
-      scales_.read_multipliers(worker, rows, Codes::kUnit * kScalePrescale);
+      Rows direct{p_.w.data + rows.first * row_bytes, nullptr, rows.step, rows.count, scales_[worker]};
+      while (direct.count > 0 && rows[direct.count - 1] >= direct_rows) --direct.count;
+      if (direct.count == kLanes && rows[kLanes - 1] < rows_of_halves) {
+        direct.halves = offset(p_.w.scale, 2 * rows.first * layout.col_blocks);
+      } else {
+        scales_.read_multipliers(worker, rows, factor);
+      }
       if (p_.w.zero_point)
         scales_.read_zero_points(worker, rows, [](const uint8_t* p) { return F(load_i8(p) + Codes::kBias); });
-      for (int64_t i = 0; i < p_.m; ++i) sums[i] = U(multiply_rows<Codes, kStretch>(worker, i, rows));
+      for (int64_t i = 0; i < p_.m; ++i) {
+        F lanes[kLanes];
+        unrolled<kLanes>([&](auto r) { lanes[r] = in_order(F{}); });  // GCC's `rep stos` is slow to start.
+        multiply<Codes, kStretch>(i, direct, lanes);
+        for (int64_t r = direct.count; r < rows.count; ++r) {
+          uint8_t* const copy = last_rows_[worker];
+          memcpy(copy, p_.w.data + rows[r] * row_bytes, row_bytes),
+              memset(copy + row_bytes, 0, read - row_bytes);
+          multiply<Codes, kStretch>(i, {copy, nullptr, 0, 1, direct.entries + r * scales_.stride()},
+                                    lanes + r);
+        }
+        sums[i] = U(reduce_each<Sum>(lanes) * kUndoPrescales);
+      }
       plain_.mend(worker, 0, p_.m, rows, sums);
     });
   }
+
+  // No code saturates under an fp16 scale, so x can take the weight's prescale too.
+  bool has_halves() const { return p_.w.layout.scale == kFp16Scale && p_.w.layout.block_rows == 1; }
 
   template <class Codes, int kStretch>
   void arrange_x(int64_t row) const {
@@ -136,7 +172,8 @@ class BlockGemv {
         store(x + word + kLanes, saturated_bytes(H(a) >> 8, H(b) >> 8));
       });
     }
-    read_row_multipliers(p_.x, row, kXScalePrescale, x_multipliers_);
+    const float factor = kXScalePrescale * (has_halves() ? Codes::kUnit * kScalePrescale : 1);
+    read_row_multipliers(p_.x, row, factor, x_multipliers_);
     const int64_t repeats = ceil_div(stretches_.cols, Sums::kCols), per_chunk = Sums::kVectors * repeats;
     const int64_t loads = ceil_div(p_.k, Sums::kCols);
     for (int64_t c = 0; c < chunks_; ++c) {
@@ -159,34 +196,19 @@ class BlockGemv {
     }
   }
 
-  // Lane r is row `row` of x times weight row rows[r].
+  // Adds to lanes[r] the stretches of row `row` of x times the rth weight row.
   template <class Codes, int kStretch>
-  QK_INLINE F multiply_rows(int64_t worker, int64_t row, const StreamRows& rows) const {
-    using Sums = StretchSums<Codes, kStretch>;
-    const int64_t row_bytes = p_.w.layout.row_bytes, read = ceil_div(p_.k, Sums::kCols) * Sums::kBytes;
-    // A row's last load may run into the next row, against zeros in x, but not off the weight's end.
-    int64_t direct = rows.count;
-    while (direct > 0 && (p_.w.layout.rows - rows[direct - 1]) * row_bytes < read) --direct;
-    F lanes[kLanes] = {};
-    multiply<Codes, kStretch>(row, p_.w.data + rows.first * row_bytes, rows.step * row_bytes, direct,
-                              scales_[worker], lanes);
-    for (int64_t r = direct; r < rows.count; ++r) {
-      memset(last_rows_[worker] + row_bytes, 0, read - row_bytes);
-      memcpy(last_rows_[worker], p_.w.data + rows[r] * row_bytes, row_bytes);
-      multiply<Codes, kStretch>(row, last_rows_[worker], 0, 1, scales_[worker] + r * scales_.stride(),
-                                lanes + r);
-    }
-    return reduce_each<Sum>(lanes) * kUndoPrescales;
-  }
-
-  // Adds to lanes[r] the stretches of `count` weight rows, `step` bytes apart.
-  template <class Codes, int kStretch>
-  __attribute__((noinline)) void multiply(int64_t row, const uint8_t* codes, int64_t step, int64_t count,
-                                          const float* multipliers, F* lanes) const {
+  __attribute__((noinline)) void multiply(int64_t row, const Rows& rows, F* lanes) const {
     using Sums = StretchSums<Codes, kStretch>;
     const int64_t repeats = kStretch > 0 ? Sums::kRepeats : stretches_.cols / Sums::kCols;
     const int64_t per_chunk = Sums::kVectors * repeats, stride = scales_.stride();
     const int64_t zero_points = p_.w.zero_point ? scales_.zero_points() : 0;
+    const int64_t step = rows.step * p_.w.layout.row_bytes,
+                  half_step = 2 * rows.step * p_.w.layout.col_blocks;
+    const uint8_t *codes = rows.codes, *const halves = rows.halves;
+    const float* const multipliers = rows.entries;
+    const bool past_cache = past_cache_;
+    F* const end = lanes + rows.count;
     const uint32_t* x = x_ + row * words_;
     const XChunk* chunk = x_chunks_ + row * chunks_;
     int64_t loads = ceil_div(p_.k, Sums::kCols);
@@ -194,9 +216,10 @@ class BlockGemv {
       const XChunk c = *chunk;
       const uint8_t* w = codes;
       const float* entries = multipliers + c.first_block;
-      for (F *sum = lanes, *end = lanes + count; sum != end; ++sum, w += step, entries += stride) {
-        const auto add = [w, x](U partial, int64_t i) __attribute__((always_inline)) {
-          if (i * Sums::kBytes % 64 == 0) prefetch_near(w, i * Sums::kBytes + kAhead);
+      uintptr_t half = address(halves) + 2 * c.first_block;
+      for (F* sum = lanes; sum != end; ++sum, w += step, entries += stride, half += half_step) {
+        const auto add = [w, x, past_cache](U partial, int64_t i) __attribute__((always_inline)) {
+          if (i * Sums::kBytes % 64 == 0) prefetch_weights(past_cache, w, i * Sums::kBytes + kAhead);
           const uint32_t* words = x + i * Sums::kXWords;
           if constexpr (Codes::kBits == 8) {
             return Codes::dot(partial, Codes::load_w(w + i * Sums::kBytes), load<U>(words));
@@ -212,7 +235,9 @@ class BlockGemv {
         } else if (Codes::kBias != 0) {
           exact -= c.sums;
         }
-        *sum = multiply_add(to_float(I(exact)), permute(load<F>(entries), c.blocks) * c.multipliers, *sum);
+        if (halves) prefetch_weights(past_cache, nullptr, half + kAhead / 4);
+        const F scales = halves ? load_half(reinterpret_cast<const uint8_t*>(half)) : load<F>(entries);
+        *sum = multiply_add(to_float(I(exact)), permute(scales, c.blocks) * c.multipliers, *sum);
       }
     };
     for (; loads >= per_chunk; loads -= per_chunk, ++chunk) {
@@ -224,6 +249,7 @@ class BlockGemv {
 
   const Product& p_;
   const GemvRows streams_;
+  const bool past_cache_;
   const Stretches stretches_;
   const int64_t chunks_, cols_, words_;
   uint32_t* x_;

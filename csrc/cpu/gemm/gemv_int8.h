@@ -28,10 +28,13 @@ class Int8Gemv {
     const bool one_stream = kDotDepth == 1 || prefers_one_stream();
     // With more rows of x, sharing their loads between weight rows is worth more than the order.
     const RowOrder order = p_.m == 1 && one_stream ? RowOrder::in_order : RowOrder::far_apart;
+    const bool past_cache = p_.m == 1 && streams_.reads_past_cache();
     streams_.run(order, x_multipliers, [&](int64_t, const StreamRows& rows, U* sums) {
       U lanes[kMostGemvRows][kLanes];
       if (order == RowOrder::in_order) {
         multiply_in_order(rows, lanes[0]);
+      } else if (past_cache) {
+        multiply<1, true>(x_, rows, lanes);
       } else {
         for_each_row_group(p_.m,
                            [&](int64_t row, auto m) { multiply<m()>(x_ + row * words_, rows, lanes + row); });
@@ -45,7 +48,7 @@ class Int8Gemv {
   static constexpr int64_t kInFlight = 4096, kInFlightInOrder = 8192;
 
   // Sets lanes[i][r] to lane sums of row i of kM rows of x, times weight row rows[r].
-  template <int kM>
+  template <int kM, bool kPastCache = false>
   __attribute__((noinline)) void multiply(const uint32_t* x_rows, const StreamRows& rows,
                                           U (*lanes)[kLanes]) const {
     constexpr int kR = std::min(kLanes, kRegisters / 2 / kM);  // Their sums fill half the registers.
@@ -65,7 +68,7 @@ class Int8Gemv {
       for (; i < direct; i += kDotBytes, x += kLanes) {
         QK_UNROLL
         for (int r = 0; r < kR; ++r) {
-          prefetch_near(w[r], i + kInFlight / kR);
+          prefetch_weights(kPastCache, w[r], i + kInFlight / kR);
           add(r, load_dot(w[r] + i));
         }
       }

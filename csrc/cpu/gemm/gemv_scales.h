@@ -21,14 +21,15 @@ class StreamScales {
   // How far past its multiplier a zero point is.
   int64_t zero_points() const { return kLanes * stride_; }
 
-  __attribute__((noinline)) void read_multipliers(int64_t worker, const StreamRows rows, float factor) const {
+  __attribute__((noinline)) void read_multipliers(int64_t worker, const StreamRows& rows,
+                                                  float factor) const {
     with_multipliers(w_, factor, [&](int64_t size, auto convert) __attribute__((always_inline)) {
       read(rows, w_.scale, size, entries_[worker], convert);
     });
   }
 
   template <class Convert>
-  QK_INLINE void read_zero_points(int64_t worker, const StreamRows rows, Convert convert) const {
+  QK_INLINE void read_zero_points(int64_t worker, const StreamRows& rows, Convert convert) const {
     read(rows, w_.zero_point, 1, entries_[worker] + zero_points(), convert);
   }
 
@@ -42,8 +43,9 @@ class StreamScales {
 
  private:
   template <class Convert>
-  QK_INLINE void read(const StreamRows rows, const void* stored, int64_t size, float* out,
+  QK_INLINE void read(const StreamRows& given, const void* stored, int64_t size, float* out,
                       Convert convert) const {
+    const StreamRows rows{given.first, given.step, given.count};  // Or each store would reload them.
     const Layout& layout = w_.layout;
     const int64_t blocks = layout.col_blocks, total = layout.blocks(), stride = stride_,
                   bytes = blocks * size;

@@ -67,6 +67,7 @@ class SideBySide {
   static Product columns(Product p, int64_t first, int64_t end) {
     Layout& w = p.w.layout;
     const int64_t bands = first / w.block_rows, blocks = bands * w.col_blocks;
+    p.weight_traffic = std::max(p.weight_traffic, p.n * w.row_bytes);
     p.n = end - first;
     p.w.data += first * w.row_bytes;
     p.w.scale = offset(p.w.scale, blocks * w.scale.bytes());

@@ -67,5 +67,7 @@ void set_isa(const std::string& name);
 
 // Whether a core reads memory faster as one stream than as many.
 bool prefers_one_stream();
+// Whether that many bytes, read over and over, are better kept out of the last-level cache.
+bool should_bypass_cache(int64_t bytes, int64_t threads);
 
 }  // namespace qk::cpu

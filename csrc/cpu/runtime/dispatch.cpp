@@ -106,4 +106,19 @@ bool prefers_one_stream() {
 #endif
 }
 
+bool should_bypass_cache([[maybe_unused]] int64_t bytes, [[maybe_unused]] int64_t threads) {
+#if defined(__x86_64__)
+  // Only AMD's non-temporal prefetch is used: it still fills L2, where Intel's does not.
+  static const int64_t cache_bytes = []() -> int64_t {
+    unsigned kind, sizes, sets, flags;
+    if (!__builtin_cpu_is("amd") || !__get_cpuid_count(0x8000001D, 3, &kind, &sizes, &sets, &flags)) return 0;
+    return (kind & 0x1F) == 0 ? 0 : int64_t{(sizes >> 22) + 1} * ((sizes & 0xFFF) + 1) * (sets + 1);
+  }();
+  constexpr int64_t kCoresPerCache = 4;  // At least.
+  return cache_bytes > 0 && bytes / ceil_div(threads, kCoresPerCache) >= cache_bytes * 3 / 4;
+#else
+  return false;
+#endif
+}
+
 }  // namespace qk::cpu
