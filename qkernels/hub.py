@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 
 from qkernels.formats import Format, as_format
 from qkernels.io import checkpoint, description, foreign
+from qkernels.io.foreign_folder import read_json
 from qkernels.io.pretrained import METHOD
 from qkernels.model import layers
 from qkernels.model.language import import_transformers
@@ -47,13 +50,7 @@ def _folder(name: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(record, dict):
-        raise ValueError(f"{path} is damaged: it does not hold a JSON object")
-    return record
+    return read_json(path) if path.is_file() else {}
 
 
 def _model_class(folder: Path, *configs: dict[str, Any]) -> Any:
@@ -67,6 +64,19 @@ def _model_class(folder: Path, *configs: dict[str, Any]) -> Any:
     return cls
 
 
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Unlike the meta device itself, this leaves caches and plain tensors as their constructors made them."""
+    thread = threading.get_ident()
+
+    def emptied(module: torch.nn.Module, name: str, parameter: Any) -> Any:
+        if threading.get_ident() == thread and not parameter.is_meta:
+            return torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
+        yield
+
+
 def _checkpoint(folder: Path, config: dict[str, Any]) -> Any:
     """What ``save`` wrote. Config files beside it win over its own notes, since users edit those."""
     description.read(folder / description.FILE)  # For its errors.
@@ -75,7 +85,7 @@ def _checkpoint(folder: Path, config: dict[str, Any]) -> Any:
     config = {
         name: value for name, value in (config or notes["config"]).items() if name != "quantization_config"
     }
-    with torch.device("meta"):
+    with torch.device("cpu"), _parameters_on_meta():
         model = cls._from_config(cls.config_class.from_dict(cls.config_class._decode_special_floats(config)))
     if generation := _json(folder / GENERATION) or notes.get("generation_config"):
         model.generation_config = import_transformers().GenerationConfig.from_dict(generation)

@@ -18,7 +18,7 @@ _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except ValueError as error:
@@ -30,7 +30,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def quantization_config(folder: Path) -> dict[str, Any] | None:
     """The settings from ``config.json`` and from any file beside it, or None for a float model."""
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     owners = (config, config.get("text_config") or {})
     found = next((owner[key] for owner in owners for key in CONFIG_KEYS if owner.get(key)), None)
     if found is not None and not isinstance(found, dict):
@@ -42,7 +42,7 @@ def quantization_config(folder: Path) -> dict[str, Any] | None:
         settings.setdefault("quant_method", "modelopt")
     for name, method in _SIDE_FILES.items():
         if (folder / name).is_file() and settings.get("quant_method", method) == method:
-            side = _read_json(folder / name)
+            side = read_json(folder / name)
             return {"quant_method": method, **side.get("quantization", side), **settings}
     return settings or None
 
@@ -57,7 +57,7 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / _WEIGHTS).is_file():
         return [folder / _WEIGHTS]
     if index.is_file():
-        names = set((_read_json(index).get("weight_map") or {}).values())
+        names = set((read_json(index).get("weight_map") or {}).values())
         if not names or any(not isinstance(name, str) or Path(name).name != name for name in names):
             raise ValueError(f"the weight_map of {index} must name files in the same folder")
         return [folder / name for name in sorted(names)]
