@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,10 @@ from typing import Any
 import torch
 
 from qkernels.formats import Format, as_format
-from qkernels.io import checkpoint, description, foreign
+from qkernels.io import checkpoint, description, files, foreign, pretrained
 from qkernels.io.foreign_folder import read_json
-from qkernels.io.pretrained import METHOD
 from qkernels.model import layers
-from qkernels.model.language import import_transformers
+from qkernels.model.language import check_loading_versions, import_transformers
 from qkernels.nn.layer import ProductLayer
 from qkernels.qtensor import check_float_dtype
 
@@ -94,11 +95,35 @@ def _checkpoint(folder: Path, config: dict[str, Any]) -> Any:
 
 
 def _cast(model: Any, dtype: torch.dtype) -> None:
-    """Unlike ``to``, this keeps the precision of rotary frequencies, as transformers does when it loads."""
-    kept = {id(buffer) for _, buffer in model.named_non_persistent_buffers()}
-    model._apply(lambda t: t.to(dtype) if t.is_floating_point() and id(t) not in kept else t)
+    """Unlike ``to``, this keeps in fp32 what transformers does when it loads, such as T5's ``wo``."""
+    frequencies = {id(buffer) for _, buffer in model.named_non_persistent_buffers()}
+    wide = {*(model._keep_in_fp32_modules_strict or ())}
+    wide |= {*(model._keep_in_fp32_modules or ())} if dtype == torch.float16 else set()
+
+    def dtype_of(name: str) -> torch.dtype:
+        return torch.float32 if any(re.search(part.replace("*", ".*"), name) for part in wide) else dtype
+
+    def cast(tensor: torch.Tensor, dtypes: dict[int, torch.dtype], weight: torch.dtype) -> torch.Tensor:
+        is_kept = not tensor.is_floating_point() or id(tensor) in frequencies
+        return tensor if is_kept else tensor.to(dtypes.get(id(tensor), weight))
+
+    for prefix, module in model.named_modules():
+        dtypes = {id(slot.tensor): dtype_of(name) for name, slot in files.slots(prefix, module).items()}
+        module._apply(partial(cast, dtypes=dtypes, weight=dtype_of(f"{prefix}.weight")), recurse=False)
     model.config.dtype = dtype
     layers.adapt(model)
+
+
+def _pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype | None) -> Any:
+    """What ``save_pretrained`` wrote."""
+    import_module("qkernels.hf")
+    # transformers only logs a missing tensor, and its error for a misshapen one names nothing.
+    model, report = _model_class(folder, config).from_pretrained(
+        folder, dtype=dtype or "auto", ignore_mismatched_sizes=True, output_loading_info=True
+    )
+    if problem := pretrained.loading_problem(report):
+        raise ValueError(f"from_pretrained: cannot open {folder}: {problem}")
+    return model
 
 
 def from_pretrained(
@@ -126,7 +151,7 @@ def from_pretrained(
     folder = _folder(name_or_folder, hub_options)
     config = _json(folder / CONFIG)
     quantization = config.get("quantization_config")
-    is_ours = isinstance(quantization, dict) and quantization.get("quant_method") == METHOD
+    is_ours = isinstance(quantization, dict) and quantization.get("quant_method") == pretrained.METHOD
 
     if (folder / description.FILE).is_file():
         if quantization and any(folder.glob("model*.safetensors")):
@@ -138,12 +163,9 @@ def from_pretrained(
         if dtype is not None:
             _cast(model, dtype)
     elif is_ours:
-        cls = _model_class(folder, config)
-        import_module("qkernels.hf")
-        model, info = cls.from_pretrained(folder, dtype=dtype or "auto", output_loading_info=True)
-        if info["missing_keys"]:  # transformers only logs them, and draws them at random.
-            raise ValueError(f"from_pretrained: {folder} has no tensor {min(info['missing_keys'])!r}")
+        model = _pretrained(folder, config, dtype)
     elif foreign.is_foreign(folder):
+        check_loading_versions("from_pretrained: an export, or another tool's checkpoint,")
         return foreign.load_foreign(folder, input=input, dtype=dtype, device=device)
     elif not config:
         raise FileNotFoundError(f"from_pretrained: {folder} has neither {CONFIG} nor {description.FILE}")

@@ -209,10 +209,14 @@ class QTensor(TensorLike):
             values = marked(values, self._marker)
         return values if shape else values.reshape(())
 
-    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
-        """This tensor on another device."""
-        if isinstance(device, (torch.dtype, Tensor)):
-            raise TypeError(f"QTensor.to takes a device, not {device}; dequantize(dtype) gives floats")
+    def to(self, device: Any = None, dtype: torch.dtype | None = None, *, non_blocking: bool = False) -> Any:
+        """This tensor on another device. A layer's weight also takes a dtype, and then gives its values."""
+        if dtype is not None or isinstance(device, (torch.dtype, Tensor)):
+            if not self._of_layer:
+                raise TypeError(
+                    f"QTensor.to takes a device, not {dtype or device}; dequantize(dtype) gives floats"
+                )
+            return call_method("to", self, *(given for given in (device, dtype) if given is not None))
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def cpu(self) -> QTensor:
@@ -230,7 +234,7 @@ class QTensor(TensorLike):
     def _map(self, function: Callable[[Tensor], Tensor]) -> QTensor:
         cast = None if self._input is None else self._input.map(function)
         parts = tuple(function(part) for part in self.parts)
-        return wrap(parts, self.format, self.dtype, self._tail, cast, marker=self._marker)
+        return wrap(parts, self.format, self.dtype, self._tail, cast, self._of_layer, self._marker)
 
     def _with_parts(self, parts: Parts, shape: tuple[int, ...]) -> QTensor:
         """The result of selecting from this tensor, or of joining others to it."""

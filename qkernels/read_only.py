@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from qkernels.tensor_like import name_of, written
+from qkernels.tensor_like import is_view_of, name_of, written
 
 _HARMLESS = ("requires_grad_", "share_memory_", "detach_")  # In place, but they change no value.
 
@@ -33,8 +33,8 @@ class ReadOnly(Tensor):
             if name in ("copy_", "__setitem__"):
                 _check_destination(name, args[0], args[1] if name == "copy_" and len(args) > 1 else args[-1])
             result = func(*args, **kwargs)
-        # Parameter() needs detach to keep the type.
-        is_view = name == "detach" or (name == "__getitem__" and _shares(result, args[0]))
+            # Parameter() needs detach to keep the type.
+            is_view = name == "detach" or (bool(args) and name != "as_subclass" and _shares(result, args[0]))
         return result.as_subclass(cls) if is_view else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -70,5 +70,6 @@ def _check_destination(name: str, target: Tensor, values: Any) -> None:
         )
 
 
-def _shares(part: Tensor, whole: Tensor) -> bool:
-    return isinstance(whole, ReadOnly) and part._is_view()
+def _shares(part: Any, whole: Any) -> bool:
+    """Whether ``part`` is a view of those codes. One of another dtype is no longer taken for the weight."""
+    return isinstance(whole, ReadOnly) and is_view_of(part, whole) and part.dtype == whole.dtype

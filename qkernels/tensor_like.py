@@ -11,10 +11,11 @@ import sys
 import warnings
 from collections.abc import Callable
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 # By the name of the torch function. One returns NotImplemented for arguments that it has no kernel for.
 KERNELS: dict[str, Callable[..., Any]] = {}
@@ -35,7 +36,7 @@ _VIEWS = ("T", "mT", "H", "mH", "real")
 # Tensor attributes that need no values.
 _METADATA = (
     *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_leaf", "is_floating_point", "is_complex"),
-    *("layout", "get_device", "requires_grad", "grad", "grad_fn", "ndimension", "nelement"),
+    *("layout", "get_device", "grad", "grad_fn", "ndimension", "nelement"),
     *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
 )
 
@@ -73,6 +74,20 @@ class TensorLike:
         if dim is not None and not -len(shape) <= dim < len(shape):
             raise IndexError(f"size: dim is {dim}, but the shape is {tuple(shape)}")
         return shape if dim is None else shape[dim]
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        """Code that freezes a layer's weight may do so."""
+        if requires_grad:
+            _refuse("requires_grad_")
+        return self
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -189,16 +204,55 @@ def _warn(name: str) -> None:
     )
 
 
+def _refuse(what: str) -> NoReturn:
+    raise TypeError(
+        f"{what} would write to a QTensor, which is read-only; change dequantize() and quantize it"
+    )
+
+
+class _View(Tensor):
+    """A view of a QTensor's values. They are a temporary copy, so a write to them would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if name != "requires_grad_" and any(
+            isinstance(target, cls) for target in written(name, args, kwargs)
+        ):
+            _refuse(name)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            return _guarded(result, args[0]) if args and isinstance(args[0], cls) else result
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+
+def _guarded(result: Any, values: Tensor) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)(_guarded(item, values) for item in result)
+    return result.as_subclass(_View) if is_view_of(result, values) else result
+
+
+def is_view_of(part: Any, whole: Tensor) -> bool:
+    # Not by _base, which inference mode does not keep.
+    return type(part) is Tensor and part is not whole and torch._C._is_alias_of(part, whole)  # type: ignore[attr-defined]
+
+
 def dispatch(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if _writes(name, args, kwargs):
-        what = f"{name} with max_norm" if "max_norm" in kwargs else name
-        raise TypeError(
-            f"{what} would write to a QTensor, which is read-only; change dequantize() and quantize it"
-        )
+        _refuse(f"{name} with max_norm" if "max_norm" in kwargs else name)
     if name in KERNELS:
         result = KERNELS[name](*args, **kwargs)
         if result is not NotImplemented:
             return result
+    is_own = bool(args) and isinstance(args[0], TensorLike)
     args, kwargs = _with_values(args), {key: _with_values(value) for key, value in kwargs.items()}
     _warn(name)
-    return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    if name == "numpy":
+        result.flags.writeable = False
+    return _guarded(result, args[0]) if is_own and not is_compiling() else result

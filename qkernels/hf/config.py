@@ -8,10 +8,10 @@ from typing import Any
 from qkernels.algorithms.driver import DEFAULT_SKIP
 from qkernels.formats import Format, as_format
 from qkernels.io.pretrained import METHOD
-from qkernels.model.language import import_transformers
+from qkernels.model.language import check_loading_versions
 from qkernels.model.report import format_name
 
-import_transformers()
+check_loading_versions("qkernels.hf")
 
 from transformers.quantizers import register_quantization_config  # noqa: E402
 from transformers.utils.quantization_config import QuantizationConfigMixin  # noqa: E402

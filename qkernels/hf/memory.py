@@ -10,6 +10,7 @@ import copy
 import ctypes
 from typing import Any
 
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import modeling_utils
 
@@ -55,7 +56,10 @@ class _Slice:
 
 class _File:
     def __init__(self, path: str) -> None:
-        self.file = _safe_open(path, "pt", backend="pread")
+        try:
+            self.file = _safe_open(path, "pt", backend="pread")
+        except SafetensorError as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
         self.keys = self.file.keys
 
     def get_slice(self, name: str) -> _Slice:

@@ -17,6 +17,7 @@ from qkernels.io.foreign_folder import CONFIG_KEYS, Tensors, quantization_config
 from qkernels.io.foreign_sites import Finder, Site
 from qkernels.io.layouts import layout_of
 from qkernels.io.layouts.layout import Layout
+from qkernels.io.pretrained import loading_problem
 from qkernels.model import layers
 from qkernels.nn.float_layers import is_experts
 from qkernels.qtensor import check_float_dtype
@@ -72,11 +73,8 @@ def _float_parts(folder: Path, cls: Any, config: Any, state: dict[str, Any], dty
         ignore_mismatched_sizes=True,  # Its own error does not name the tensor.
         output_loading_info=True,
     )
-    if missing := sorted(report["missing_keys"]):
-        more = f", as are {len(missing) - 1} more: {', '.join(missing[1:9])}" if missing[1:] else ""
-        raise ValueError(f"the tensor {missing[0]} is missing{more}")
-    for name, found, needed in sorted(report["mismatched_keys"]):
-        raise ValueError(f"the tensors of {name} make the shape {tuple(found)}; it must be {tuple(needed)}")
+    if problem := loading_problem(report):
+        raise ValueError(problem)
     model.name_or_path = model.config.name_or_path = str(folder)
     return model
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from qkernels.io import files
 from qkernels.io.description import VERSION, Contents, LayerSpec
 from qkernels.model import layers
 from qkernels.nn import Experts, QuantizedLayer, stored
+from qkernels.nn.layer import ON_NEW_LAYER
 
 METHOD = "qkernels"
 
@@ -65,6 +67,16 @@ def from_config(record: dict[str, Any]) -> Contents:
         return Contents.parse(json.loads(text))
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"quantization_config is damaged: {error!r}") from None
+
+
+def loading_problem(report: dict[str, Any]) -> str | None:
+    """The tensor that ``from_pretrained`` drew at random, if any, by its ``output_loading_info``."""
+    if missing := sorted(report["missing_keys"]):
+        more = f", as are {len(missing) - 1} more: {', '.join(missing[1:9])}" if missing[1:] else ""
+        return f"the tensor {missing[0]} is missing{more}"
+    for name, found, needed in sorted(report["mismatched_keys"]):
+        return f"the tensors of {name} make the shape {tuple(found)}; it must be {tuple(needed)}"
+    return None
 
 
 def _describe(model: torch.nn.Module, state: dict[str, Any]) -> Contents:
@@ -124,29 +136,18 @@ def _saving(save: Any) -> Any:
         with _having(model.config, "quantization_config", config), _having(model, "hf_quantizer", None):
             return save(model, **options)
 
-    vars(save_pretrained)[layers.SAVING] = True
+    vars(save_pretrained)[METHOD] = True
     return save_pretrained
 
 
-class Saving:
-    """Wraps a class's ``save_pretrained``, and does so again where its model is unpickled. Pickles name it.
+def _wrap_saving() -> None:
+    """Layers can be put into any part of a model, unknown to the model. So the base class has to look.
 
-    A method on the model itself would be a cycle, and keep its memory after ``del``.
+    A float model is saved as before.
     """
-
-    def __init__(self, cls: Any) -> None:
-        self.cls = cls
-        if not hasattr(cls.save_pretrained, layers.SAVING):
-            cls.save_pretrained = _saving(cls.save_pretrained)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Saving, (self.cls,)
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is not None and not hasattr(base.save_pretrained, METHOD):
+        base.save_pretrained = _saving(base.save_pretrained)
 
 
-def _teach_saving(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if _is_transformer(module) and _is_quantized(module):
-            setattr(module, layers.SAVING, Saving(type(module)))
-
-
-layers.ADAPTATIONS.append(_teach_saving)
+ON_NEW_LAYER.append(_wrap_saving)

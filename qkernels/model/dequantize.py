@@ -20,7 +20,7 @@ _MARKS = ("hf_quantizer", "quantization_method", "is_quantized")
 def _unmark(module: Any) -> None:
     state = vars(module)
     if hasattr(type(module), "save_pretrained") and "config" in state:
-        for name in (*_MARKS, layers.SAVING):
+        for name in _MARKS:
             state.pop(name, None)
         for config in (module.config, module.config.get_text_config(decoder=True)):
             for name in ("quantization_config", "_is_quantized"):

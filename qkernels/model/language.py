@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from qkernels import timing
 from qkernels.model.layers import nbytes, progress
@@ -25,6 +27,17 @@ def import_transformers() -> Any:
     except ImportError as error:
         raise ImportError("this needs the `models` extra: pip install transformers") from error
     return transformers
+
+
+def check_loading_versions(what: str) -> None:
+    """For what hooks into transformers' own loading. All else works from transformers 5.0."""
+    transformers = import_transformers()
+    for package, least in ((transformers, "5.21"), (import_module("safetensors"), "0.8")):
+        if TorchVersion(package.__version__) < least:
+            raise ImportError(
+                f"{what} needs {package.__name__} {least} or later, and this is {package.__version__}; "
+                f"pip install --upgrade {package.__name__}"
+            )
 
 
 def read_text(path: str | os.PathLike[str], tokens: int) -> str:

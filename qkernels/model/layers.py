@@ -16,9 +16,6 @@ from qkernels.qtensor import FLOAT_DTYPES
 T = TypeVar("T")
 
 HEAD = "lm_head"  # In skip, it also stands for output embeddings of any other name.
-SAVING = "_qkernels_saving"  # The attribute that a transformers model gets from io.pretrained.
-# Further steps of `adapt`, from modules that this one cannot import.
-ADAPTATIONS: list[Callable[[torch.nn.Module], None]] = []
 
 
 def check_model(function: str, model: object) -> None:
@@ -123,8 +120,6 @@ def adapt(model: torch.nn.Module) -> None:
     """Allows for the code around quantized layers that asks about their weights."""
     disable_fused_paths(model)
     retie(model)
-    for adaptation in ADAPTATIONS:
-        adaptation(model)
     # A 16-bit model keeps a layer in fp32 for its range. T5 casts the input to suit, but only for a Tensor.
     real = [module for module in model.modules() if isinstance(module, Linear) and not module.simulate]
     dtypes = {weight.dtype for weight in (*model.parameters(), *(layer.weight for layer in real))}

@@ -19,8 +19,9 @@ from qkernels.parts import as_bytes, as_dtype
 from qkernels.qtensor import QTensor, check_float, check_float_dtype, wrap
 from qkernels.read_only import refuse_write
 
-# Called when a layer is unpickled or copied, for modules that this one cannot import.
+# For modules that this one cannot import. The second are called once a layer is made in any way.
 AFTER_UNPICKLING: list[Callable[[], None]] = []
+ON_NEW_LAYER: list[Callable[[], None]] = []
 
 
 class QuantizedLayer(torch.nn.Module):
@@ -54,6 +55,8 @@ class QuantizedLayer(torch.nn.Module):
             self._parameters["weight"] = torch.nn.Parameter(zeros)
         else:
             stored.register_weight(self, format, shape, device)
+        for step in ON_NEW_LAYER:
+            step()
         return shape
 
     @property
@@ -116,7 +119,7 @@ class QuantizedLayer(torch.nn.Module):
         for name, dtype in (("weight_data", format.data_dtype), ("weight_scale", format.scale_dtype)):
             if (buffer := self._buffers.get(name)) is not None and buffer.dtype == torch.uint8:
                 self._buffers[name] = stored.once(partial(as_dtype, dtype=dtype), buffer, key=dtype)
-        for step in AFTER_UNPICKLING:
+        for step in (*AFTER_UNPICKLING, *ON_NEW_LAYER):
             step()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -1,6 +1,8 @@
 """transformers' from_pretrained and save_pretrained, and qk.from_pretrained."""
 
+import inspect
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -196,6 +198,7 @@ def test_a_bad_float_weight_is_an_error(tmp_path):
         ("model.layers.1.mlp.up_proj.weight_scale", lambda scale: scale.float()),
         ("model.embed_tokens.weight_data", lambda codes: codes[1:]),
         ("model.norm.weight", None),
+        ("model.norm.weight", lambda gain: gain[1:]),
     ],
 )
 def test_a_missing_or_misshapen_tensor_is_named(name, change, saved, tmp_path):
@@ -211,6 +214,35 @@ def test_a_bad_config_is_refused(change, message, saved, tmp_path):
     edit(tmp_path / "config.json", lambda config: config["quantization_config"].update(change))
     with pytest.raises(ValueError, match=message):
         qk.from_pretrained(tmp_path)
+
+
+def test_a_file_that_was_cut_short_is_named(saved, tmp_path):
+    os.truncate(tmp_path / "model.safetensors", 9000)
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+        qk.from_pretrained(tmp_path)
+
+
+def test_what_needs_a_newer_transformers_says_so(tmp_path, monkeypatch):
+    model = transformer("llama")
+    qk.quantize_model(model, "int8")
+    qk.export_compressed_tensors(model, tmp_path)
+    monkeypatch.setattr("transformers.__version__", "5.3.0")
+    with pytest.raises(ImportError, match=r"needs transformers 5\.21 or later, and this is 5\.3\.0"):
+        qk.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["one layer", "a block", "all but the head"])
+def test_a_model_saves_whichever_part_was_quantized(part, tmp_path, monkeypatch):
+    save = inspect.unwrap(hf.PreTrainedModel.save_pretrained)  # As in a new process.
+    monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", save)
+    model = transformer("llama")
+    if part == "one layer":
+        mlp = model.model.layers[0].mlp
+        mlp.up_proj = qk.nn.Linear.from_float(mlp.up_proj, "nf4")
+    else:
+        qk.quantize_model(model.model.layers[1] if part == "a block" else model.model, **WHOLE)
+    model.save_pretrained(tmp_path)
+    assert_same_model(qk.from_pretrained(tmp_path), model)
 
 
 def test_a_given_state_dict_is_what_is_saved(saved, tmp_path):

@@ -77,7 +77,7 @@ def test_an_fp32_layer_in_an_fp16_model_keeps_its_range(tmp_path):
     qk.quantize_model(model, "int8")
     qk.save(model, tmp_path)
     assert expected.abs().max() > 65504
-    for quantized in (model, qk.load(t5(), tmp_path)):
+    for quantized in (model, qk.load(t5(), tmp_path), qk.from_pretrained(tmp_path, dtype=torch.float16)):
         assert relative_error(quantized.encoder.block[0].layer[1].DenseReluDense(x), expected) < 0.02
     assert model.half().encoder.block[0].layer[1].DenseReluDense(x).dtype == torch.float16
 
@@ -199,3 +199,32 @@ def test_a_forward_that_only_spells_out_the_product_is_converted():
     assert 0 < relative_error(model(randn(5, 8)), expected) < 0.02
     model.load_state_dict(state)  # Version 0.1 left them float.
     torch.testing.assert_close(model(randn(5, 8)), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*no quantized kernel")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w[:, 0].zero_(),
+        lambda w: w.view(-1)[:9].mul_(2),
+        lambda w: w.T.narrow(0, 0, 2).zero_(),
+        lambda w: w.chunk(2)[0].copy_(w.chunk(2)[1]),
+        lambda w: w.numpy().fill(0),
+        lambda w: w.data.t().add_(1),
+        lambda w: w.cpu().data.mul_(2),
+    ],
+)
+def test_a_write_through_a_view_of_a_weight_is_refused(write):
+    layer = qk.nn.Linear.from_float(nn.Linear(8, 8), "int8")
+    with pytest.raises((TypeError, ValueError), match="read-only"):
+        write(layer.weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*no quantized kernel")
+def test_code_may_cast_a_weight_freeze_it_and_change_its_own_copy():
+    layer = qk.nn.Linear.from_float(nn.Linear(8, 8), "int8")
+    values = layer.weight.dequantize()
+    layer.weight.requires_grad = False
+    assert torch.equal(layer.weight.to(torch.float16), values.half())
+    assert torch.equal(layer.weight.to(device="cpu", dtype=torch.float64), values.double())
+    assert torch.equal(layer.weight[:, :4].clone().mul_(2), 2 * values[:, :4])
