@@ -224,6 +224,12 @@ class _View(Tensor):
             result = func(*args, **kwargs)
             return _guarded(result, args[0]) if args and isinstance(args[0], cls) else result
 
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.clone())
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 

@@ -62,6 +62,7 @@ CHANGES = {
     "mimi.*": {"upsample_groups": 64, "num_filters": 8, "codebook_size": 64},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
     "qwen2(_5)?_vl_text|glm4v_text": {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
+    "(donut-)?swin": {"image_size": 224},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -195,7 +196,7 @@ def kinds(model, inputs):
         "vision": "pixel_values" in inputs,
         "speech": inputs.keys() & {"input_features", "input_values"},
         "state-space or recurrent": re.search(
-            r"Mamba|Mixer\b|Rwkv|Recurrent|DeltaNet|xLSTM|Lightning", classes
+            r"Mamba|Bamba|FalconH1|Rwkv|Recurrent|DeltaNet|xLSTM|Lightning", classes
         ),
         "MoE": re.search(r"Expert|SparseMLP", classes),
     }

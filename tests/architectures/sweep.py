@@ -23,7 +23,7 @@ from . import building
 
 MOST_ERROR = 0.1  # Of the float output. Random weights are more sensitive than trained ones.
 SAME = 1e-3  # For the same weights, summed in another order.
-OUTCOMES = PASSED, UNCHANGED, FAILED, NOT_BUILT = "passed", "nothing converted", "failed", "not built"
+OUTCOMES = PASSED, UNCHANGED, FAILED, NOT_BUILT = "passed", "unchanged", "failed", "not built"
 
 
 def error(actual, expected):
@@ -52,9 +52,9 @@ def check(model, inputs, expected, folder, **options):
     model.save_pretrained(folder / "float")
     report = qk.quantize_model(model, "int8", **options)
     actual = building.run(model, inputs)
-    if torch.equal(actual, expected):  # Also where no converted layer is on this input's path.
+    if not report.layers:
+        assert torch.equal(actual, expected), "nothing was converted, but the output changed"
         return report, 0.0
-    assert report.layers, "nothing was converted, but the output changed"
     assert error(actual, expected) < MOST_ERROR, f"the error is {error(actual, expected):.3f}"
     rounded = building.run(round_in_place(original, [layer.name for layer in report.layers]), inputs)
     assert error(actual, rounded) < SAME, (
@@ -94,6 +94,7 @@ def outcome(name, **options):
     ratio = report.model_float_bytes / report.model_bytes
     reasons = sorted({reason for reason in report.skipped.values() if "embedding" not in reason})
     remark = f"{len(report.layers)} layers, {ratio:.1f} times smaller, error {off:.4f}; {'; '.join(reasons)}"
+    # It is also unchanged where the output does not depend on the converted layers, which proves nothing.
     return PASSED if off else UNCHANGED, kinds, remark
 
 

@@ -228,3 +228,4 @@ def test_code_may_cast_a_weight_freeze_it_and_change_its_own_copy():
     assert torch.equal(layer.weight.to(torch.float16), values.half())
     assert torch.equal(layer.weight.to(device="cpu", dtype=torch.float64), values.double())
     assert torch.equal(layer.weight[:, :4].clone().mul_(2), 2 * values[:, :4])
+    assert f"{layer.weight[0, 0]:.3f}" == f"{values[0, 0]:.3f}"
