@@ -186,8 +186,8 @@ def linear(x: Tensor, w: list[Tensor], w_key: str, *rest: Any) -> Tensor:
     _check_operand("linear: w", w, w_key, matrix_shape(x.shape)[1], dim=2)
     if x_key is not None:
         _check_cast("linear", x, x_key, *cast)
-    elif any(argument is not None for argument in cast):
-        raise ValueError("linear: x_scale, x_zero_point, smooth and rotate need an x_format to apply to")
+    elif any(argument is not None for argument in cast[:2]):
+        raise ValueError("linear: x_scale and x_zero_point need an x_format to apply to")
     return _output(
         "linear", x, _product("linear", x, w[0], bias, activation), out_dtype or x.dtype, torch.int32
     )

@@ -209,7 +209,11 @@ OPERATOR_ERRORS = [
     (ops.dequantize_v2.default, (W.parts, INT8, 64, torch.int8), "torch.int8"),
     (ops.linear_v2.default, (X, ZP.parts[:2], INT4_ZP, *NO_OPTIONS), "w.zero_point is missing"),
     (ops.linear_v2.default, (X, EXPERTS.parts, EXPERTS.format.key, *NO_OPTIONS), r"\(2, 3, 64\)"),
-    (ops.linear_v2.default, (X, W.parts, INT8, *NO_OPTIONS[:-1], 2), "need an x_format"),
+    (
+        ops.linear_v2.default,
+        (X, W.parts, INT8, *NO_OPTIONS[:-4], X[0, 0], None, None, None),
+        "need an x_format",
+    ),
     (ops.linear_v2.default, (X, W.parts, INT8, X, *NO_OPTIONS[1:]), "bias has shape"),
     (
         ops.quantized_mm_v2.default,

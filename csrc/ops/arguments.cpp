@@ -4,6 +4,8 @@
 #include <charconv>
 #include <string_view>
 
+#include "problems/decoder.h"
+
 namespace qk::ops {
 namespace {
 
@@ -126,6 +128,14 @@ void read_transforms(Call& call, const OptionalTensor& smooth, std::optional<int
   if (smooth) call.expect_dtype("smooth", *smooth, ScalarType::Float);
   cast.smooth = static_cast<const float*>(call.read_vector("smooth", smooth, cast.layout.cols).data);
   if (rotate) cast.rotate = parse_rotation(call, "rotate", *rotate, cast.layout.cols);
+}
+
+Dense transformed(Call& call, Dense x, int64_t rows, const Cast& cast) {
+  const int64_t cols = cast.layout.cols;
+  if (!cast.transforms() || cols == 0) return x;
+  float* const out = reinterpret_cast<float*>(call.temporary(rows * cols * sizeof(float)));
+  call.launch_on_cpu(Transform{rows, cols, x, cast.smooth, cast.rotate, out});
+  return {out};
 }
 
 Call::Region input_region(const Cast& cast) {

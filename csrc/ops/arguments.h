@@ -24,6 +24,9 @@ Cast read_cast(Call& call, const Tensor& x, const Format& format, const Optional
 // Adds what is done to x before it is quantized.
 void read_transforms(Call& call, const OptionalTensor& smooth, std::optional<int64_t> rotate, Cast& cast);
 
+// On a CPU, `rows` of x after a cast's transforms, if it has any, in temporary fp32.
+Dense transformed(Call& call, Dense x, int64_t rows, const Cast& cast);
+
 // The bytes of a cast's input, given scale and given zero point, which nothing it writes may overlap.
 Call::Region input_region(const Cast& cast);
 Call::Region scale_region(const Cast& cast);

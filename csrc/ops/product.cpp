@@ -134,11 +134,17 @@ Tensor linear(const Tensor& x, const TensorList& w, const Text& w_format, const 
   Product p = read_product(call, x, k, w, w_format, bias, activation);
   const ScalarType dtype = out_dtype.value_or(x.scalar_type());
   if (!x_format) {
-    if (x_scale || x_zero_point || smooth || rotate)
-      call.fail("x_scale, x_zero_point, smooth and rotate need an x_format to apply to");
+    if (x_scale || x_zero_point) call.fail("x_scale and x_zero_point need an x_format to apply to");
+    Cast cast;
+    cast.layout.cols = k;
+    read_transforms(call, smooth, rotate, cast);
+    if (cast.transforms() && x.is_cuda())
+      call.fail("on a GPU, smooth and rotate need an x_format to apply to");
     p.x_dense = call.read_floats("x", x);
     Tensor out = allocate_output(call, x, dtype, p);
-    if (out.numel() > 0) call.launch(p);
+    if (out.numel() == 0) return out;
+    p.x_dense = transformed(call, p.x_dense, p.m, cast);
+    call.launch(p);
     return out;
   }
 

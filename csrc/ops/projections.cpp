@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "ops/arguments.h"
-#include "problems/decoder.h"
 
 namespace qk::ops {
 namespace {
@@ -33,10 +32,8 @@ void prepare_x(Call& call, Dense x, const Projection& layer, Product& p) {
     allocate_temporary_parts(call, cast);
     call.launch_on_cpu(cast);
     p.x = quantized(cast.out, cast.layout);
-  } else if (cast.transforms()) {
-    float* const out = reinterpret_cast<float*>(call.temporary(p.m * p.k * sizeof(float)));
-    call.launch_on_cpu(Transform{p.m, p.k, x, cast.smooth, cast.rotate, out});
-    p.x_dense = {out};
+  } else {
+    p.x_dense = transformed(call, x, p.m, cast);
   }
 }
 

@@ -232,7 +232,7 @@ class Linear(ProductLayer, torch.nn.Linear):  # type: ignore[misc]
             bias, smooth, rotate = state["_parameters"]["bias"], buffers["smooth"], state["rotate"]
             if (
                 not (state["simulate"] or (is_grad_enabled() and needs_grad(input, bias)))
-                and (format is not None or (smooth is None and rotate is None))
+                and (format is not None or (smooth is None and rotate is None) or input.is_cpu)
                 and (tail is None or (input.ndim and input.shape[-1] == tail[0]))
                 and not _has_torch_function_variadic(bias, buffers["weight_data"])
             ):
