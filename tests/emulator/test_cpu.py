@@ -8,6 +8,7 @@ import itertools
 import math
 
 import pytest
+import torch
 
 import qkernels as qk
 from qkernels.testing import cases, checks
@@ -51,7 +52,7 @@ def on_arm(processor):
 
 @pytest.fixture(scope="module", params=["scalar", "avx2", "avx512", "neon"])
 def program(request):
-    with on_arm("neoverse-n1") if request.param == "neon" else sanitized(request.param) as built:
+    with on_arm("max,sve=off") if request.param == "neon" else sanitized(request.param) as built:
         assert built.run("isa")["isa"] == request.param
         yield built
 
@@ -105,6 +106,21 @@ def test_embedding(program, case, workers):
 @pytest.mark.parametrize(("case", "workers"), with_workers(test_grouped.GROUPED))
 def test_grouped_product(program, case, workers):
     test_grouped.check(program, case, workers)
+
+
+@pytest.mark.parametrize("format", ["int4_zp", "fp8_e5m2", "mxfp4"])
+def test_a_bf16_product_flushes_no_input(program, format):
+    inputs = cases.ProductCase(
+        "float", format, (20, 9, 200), torch.bfloat16, out_dtype=torch.float32
+    ).inputs()
+    inputs["w"] = qk.quantize(inputs["w"].dequantize(torch.float32) * 2.0**12, format)
+    inputs["x"][::3] *= 2.0**-126
+    checks.check_product(test_products.linear(program, Gpu(), **inputs)[0], **inputs)
+
+
+def test_an_arm_without_bf16_multiplies_in_fp32():
+    with on_arm("neoverse-n1") as program:
+        test_product(program, cases.ProductCase("float", "int4_zp", (20, 9, 67), torch.bfloat16), Gpu())
 
 
 def test_an_arm_without_the_dot_product_takes_the_portable_path():

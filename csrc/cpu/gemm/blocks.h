@@ -24,7 +24,7 @@ struct Stretches {
 
   explicit Stretches(const Product& p) {
     const auto block = [](const Layout& layout) { return layout.col_blocks == 1 ? 0 : layout.block_cols; };
-    const int64_t x = block(p.x.layout), w = block(p.w.layout);
+    const int64_t x = p.x_is_quantized ? block(p.x.layout) : 0, w = block(p.w.layout);
     cols = x == 0 && w == 0 ? round_up(p.k, 8 * kLanes) : std::gcd(x, w);
     count = ceil_div(p.k, cols);
     per_x_block = x == 0 ? count : x / cols;
@@ -36,7 +36,7 @@ struct Stretches {
 template <class Biased>
 struct SmallCodes {
   static constexpr int kBits = 4, kDepth = 4;
-  static constexpr bool kIsNarrow = kPartialsAreNarrow;
+  static constexpr bool kIsNarrow = kPartialsAreNarrow, kIsFloat = false;
   static constexpr uint32_t kOnes = 0x01010101;
 
   static QK_INLINE U dot(U partial, U w, U x) { return dot_small(partial, w, x); }
@@ -71,7 +71,7 @@ struct E2m1Codes : SmallCodes<E2m1Codes> {
 
 struct Int8Codes {
   static constexpr int kBits = 8, kDepth = kDotDepth, kBias = kDotIsBiased ? 128 : 0, kNarrowProducts = 0;
-  static constexpr bool kIsNarrow = false;
+  static constexpr bool kIsNarrow = false, kIsFloat = false;
   static constexpr uint32_t kOnes = kDepth == 4 ? 0x01010101 : kDepth == 2 ? 0x00010001 : 1;
   static constexpr float kUnit = 1;
 
@@ -86,13 +86,16 @@ QK_INLINE void with_codes(const Element& element, Use use) {
   element == kInt8 ? use(Int8Codes{}) : element == kE2m1 ? use(E2m1Codes{}) : use(Int4Codes{});
 }
 
-QK_INLINE bool has_integer_stretches(const Product& p) {
-  if (!p.x_is_quantized || !(p.x.layout.element == kInt8) || p.x.layout.has_zero_point) return false;
-  const Element& w = p.w.layout.element;
-  if (!(w == kInt8 || w == integer_element(4) || w == kE2m1)) return false;
+QK_INLINE bool has_whole_stretches(const Product& p) {
   if (p.k == 0 || p.k > Stretches::kMostCols) return false;
   const int64_t cols = Stretches(p).cols;
   return cols % Stretches::kUnit == 0 && cols <= Stretches::kLongest;
+}
+
+QK_INLINE bool has_integer_stretches(const Product& p) {
+  if (!p.x_is_quantized || !(p.x.layout.element == kInt8) || p.x.layout.has_zero_point) return false;
+  const Element& w = p.w.layout.element;
+  return (w == kInt8 || w == integer_element(4) || w == kE2m1) && has_whole_stretches(p);
 }
 
 // `read(p)` of kSize bytes of which only `count`, perhaps none, may be touched. The rest count as zeros.

@@ -1,9 +1,11 @@
-// The integer gemm for block-scaled operands. blocks.h has the arithmetic.
+// The gemm that sums a stretch of codes before it scales them: in integers (blocks.h), or for a bf16 x, in
+// fp32 (bfloat_codes.h).
 //
 // A slab of x's rows is packed into panels as wide as a tile. Each worker then unpacks a few whole weight
 // rows at a time, which stay in L2 while the panels pass them.
 #pragma once
 
+#include "cpu/gemm/bfloat_codes.h"
 #include "cpu/gemm/gemv.h"
 #include "cpu/gemm/microkernels/block_tile.h"
 
@@ -12,13 +14,20 @@ namespace {
 
 class BlockGemm {
  public:
-  static bool takes(const Product& p) { return has_integer_stretches(p); }
+  static bool takes(const Product& p) {
+#ifdef QK_HAS_BFLOAT_DOT
+    if (p.m > kMostGemvRows && suits_bfloat_dot(p)) return true;
+#endif
+    return has_integer_stretches(p);
+  }
 
   BlockGemm(const Product& p, const Device& device, Arena& arena)
       : p_(p),
         device_(device),
         stretches_(p),
-        depth_(p.w.layout.element.bits == 4 ? 4 : kDotDepth),
+        depth_(!p.x_is_quantized              ? 2
+               : p.w.layout.element.bits == 4 ? 4
+                                              : kDotDepth),
         stretch_words_(stretches_.cols / depth_),
         packed_words_(stretches_.count * (stretch_words_ + 2)),
         // An odd number of cache lines, so that a tile's rows fall in different sets.
@@ -30,13 +39,23 @@ class BlockGemm {
         workers_(
             workers_for(device, static_cast<int64_t>(std::min(1e18, 1.0 * slab_ * p.n * p.k / 64)), groups_)),
         x_(arena.take<uint32_t>(slab_ * packed_words_)),
-        x_multipliers_(arena.take<float>(workers_, p.x.layout.col_blocks + kLanes)),
+        x_multipliers_(arena.take<float>(workers_, p.x_is_quantized ? p.x.layout.col_blocks + kLanes : 0)),
         w_(arena.take<uint32_t>(workers_, block_groups_ * kGroup * w_stride_)),
         entries_(arena.take<float>(workers_, (1 + p.w.layout.has_zero_point) * zero_points())),
         plain_(p, workers_, arena) {}
 
   void run() const {
-    with_codes(p_.w.layout.element, [&](auto codes) { run<decltype(codes)>(); });
+#ifdef QK_HAS_BFLOAT_DOT
+    if (!p_.x_is_quantized) {
+      return run<BfloatCodes>(stretches_.cols == 32 ? block_tile_kernel<BfloatCodes, 32, true, false>()
+                                                    : block_tile_kernel<BfloatCodes, 16, false, false>());
+    }
+#endif
+    with_codes(p_.w.layout.element, [&](auto codes) {
+      using Codes = decltype(codes);
+      run<Codes>(p_.w.zero_point ? block_tile_kernel<Codes, true>(stretches_.cols)
+                                 : block_tile_kernel<Codes, false>(stretches_.cols));
+    });
   }
 
  private:
@@ -50,9 +69,7 @@ class BlockGemm {
   int64_t zero_points() const { return block_groups_ * kGroup * entry_stride_; }
 
   template <class Codes>
-  void run() const {
-    const BlockTileKernel kernel = p_.w.zero_point ? block_tile_kernel<Codes, true>(stretches_.cols)
-                                                   : block_tile_kernel<Codes, false>(stretches_.cols);
+  void run(const BlockTileKernel& kernel) const {
     for (int64_t first = 0; first < p_.m; first += slab_) {
       const int64_t rows = std::min(slab_, p_.m - first), vectors = ceil_div(rows, kLanes);
       const int64_t packers = std::min(workers_, workers_for(device_, rows * p_.k / 2, vectors));
@@ -76,26 +93,38 @@ class BlockGemm {
     const int64_t panel = vector / kBlockVectors;
     const int64_t width = std::min<int64_t>(kBlockVectors, vectors - panel * kBlockVectors) * kLanes;
     uint32_t* const start = x_ + panel * kPanel * packed_words_ + vector % kBlockVectors * kLanes;
-    const uint32_t factor = -(p_.w.zero_point ? 1 : Codes::kBias);
+    constexpr int64_t size = Codes::kIsFloat ? 2 : 1;
+    const uint8_t* const x = Codes::kIsFloat ? offset(p_.x_dense.data, 0) : p_.x.data;
     uint32_t* out = start;
     U square[kLanes];
     for (int64_t stretch = 0, word = 0; stretch < stretches_.count; ++stretch, out += 2 * width) {
       U sums{};
+      uint32_t* const first_word = out;
       for (const int64_t end = word + stretch_words_; word < end; ++word, out += width) {
         if (word % kLanes == 0) {
           QK_UNROLL
           for (int i = 0; i < kLanes; ++i) {
-            square[i] = read_up_to<Codes::kDepth * kLanes>(
-                p_.x.data + (row + std::min<int64_t>(i, rows - 1)) * p_.k, word * Codes::kDepth, p_.k,
-                [](const uint8_t* p) { return Codes::load_x(p); });
+            square[i] = read_up_to<size * Codes::kDepth * kLanes>(
+                x + (row + std::min<int64_t>(i, rows - 1)) * p_.k * size, word * Codes::kDepth * size,
+                p_.k * size, [](const uint8_t* p) { return Codes::load_x(p); });
           }
           transpose(square);
         }
         store(out, square[word % kLanes]);
-        sums += Codes::widen(Codes::dot(U{}, splat<U>(Codes::kOnes), square[word % kLanes]));
+        if constexpr (Codes::kIsFloat) {
+          sums |= Codes::tiny_values(square[word % kLanes]);
+        } else {
+          sums += Codes::widen(Codes::dot(U{}, splat<U>(Codes::kOnes), square[word % kLanes]));
+        }
       }
-      store(out + width, sums * factor);
+      if constexpr (Codes::kIsFloat) {
+        // A NaN in a row with a tiny value sends that row the plain way.
+        store(first_word, load<U>(first_word) | sums);
+      } else {
+        store(out + width, sums * -uint32_t(p_.w.zero_point ? 1 : Codes::kBias));
+      }
     }
+    if constexpr (Codes::kIsFloat) return;
     for (int64_t i = 0; i < kLanes; ++i) {
       const float* multiplier = x_multipliers_[worker];
       if (i < rows) read_row_multipliers(p_.x, row + i, kXScalePrescale, x_multipliers_[worker]);
@@ -110,24 +139,35 @@ class BlockGemm {
   // Rows past the end of the weight repeat the last.
   template <class Codes>
   void unpack_weights(int64_t worker, int64_t col, int64_t cols) const {
+    for (int64_t r = 0; r < cols; ++r) {
+      const int64_t row = std::min(col + r, p_.n - 1);
+      float* const entries = entries_[worker] + r * entry_stride_;
+      if constexpr (Codes::kIsFloat) {
+        Codes::unpack(plain_.reader(), row, w_[worker] + r * w_stride_);
+      } else {
+        unpack_integers<Codes>(row, w_[worker] + r * w_stride_, entries + zero_points());
+      }
+      // A float x has no scale of its own to carry its prescale.
+      read_row_multipliers(p_.w, row, Codes::kUnit * kScalePrescale * (Codes::kIsFloat ? kXScalePrescale : 1),
+                           entries);
+    }
+  }
+
+  template <class Codes>
+  QK_INLINE void unpack_integers(int64_t row, uint32_t* out, float* biased_zero_points) const {
     constexpr int64_t kBytes = Codes::kDepth * kLanes * Codes::kBits / 8;
     const Layout& layout = p_.w.layout;
-    const int64_t row_bytes = layout.row_bytes, bytes = round_up(p_.k, 32) * Codes::kBits / 8;
-    for (int64_t r = 0; r < cols; ++r) {
-      const int64_t row = std::min(col + r, p_.n - 1), readable = (layout.rows - row) * row_bytes;
-      const uint8_t* const codes = p_.w.data + row * row_bytes;
-      uint32_t* out = w_[worker] + r * w_stride_;
-      for (int64_t i = 0; i < bytes; i += kBytes, out += kLanes) {
-        prefetch(codes, i + 2048);
-        store(out, read_up_to<kBytes>(codes, i, readable, [](const uint8_t* p) { return Codes::load_w(p); }));
-      }
-      float* const entries = entries_[worker] + r * entry_stride_;
-      read_row_multipliers(p_.w, row, Codes::kUnit * kScalePrescale, entries);
-      for (int64_t b = 0; p_.w.zero_point && b < layout.col_blocks; b += kLanes) {
-        store(entries + zero_points() + b,
-              load_entries(p_.w.zero_point, 1, first_scale(layout, row) + b, layout.blocks(),
-                           [](const uint8_t* p) { return load_i8(p) + Codes::kBias; }));
-      }
+    const int64_t bytes = round_up(p_.k, 32) * Codes::kBits / 8,
+                  readable = (layout.rows - row) * layout.row_bytes;
+    const uint8_t* const codes = p_.w.data + row * layout.row_bytes;
+    for (int64_t i = 0; i < bytes; i += kBytes, out += kLanes) {
+      prefetch(codes, i + 2048);
+      store(out, read_up_to<kBytes>(codes, i, readable, [](const uint8_t* p) { return Codes::load_w(p); }));
+    }
+    for (int64_t b = 0; p_.w.zero_point && b < layout.col_blocks; b += kLanes) {
+      store(biased_zero_points + b,
+            load_entries(p_.w.zero_point, 1, first_scale(layout, row) + b, layout.blocks(),
+                         [](const uint8_t* p) { return load_i8(p) + Codes::kBias; }));
     }
   }
 

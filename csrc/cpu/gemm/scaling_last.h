@@ -65,10 +65,12 @@ class PlainSums {
   PlainSums(const Product& p, int64_t workers, Arena& arena)
       : p_(p),
         w_(arena.take<float>(workers, p.k)),
-        x_(arena.take<float>(workers, p.x_is_quantized ? p.k : 0)),
+        x_(arena.take<float>(workers, p.k)),
         w_scales_(p.w.layout, p.k, workers, arena),
         x_scales_(FloatRows::scale_buffers(p, p.k, workers, arena)),
         reader_(p.w) {}
+
+  const Reader& reader() const { return reader_; }
 
   const float* weights(int64_t worker, int64_t row) const {
     reader_.read(row, Span(p_.w.layout, 0, p_.k), kFloatMax, w_scales_[worker], w_[worker],
@@ -91,7 +93,7 @@ class PlainSums {
     return reduce<Sum>((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
-  // For a quantized x. Lane r of sums[i] is row `first + i` of x times weight row rows[r]; those that are not
+  // Lane r of sums[i] is row `first + i` of x times weight row rows[r]; those that are not
   // finite are replaced.
   template <class Rows>
   QK_INLINE void mend(int64_t worker, int64_t first, int64_t count, const Rows& rows, U* sums) const {

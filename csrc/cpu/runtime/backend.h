@@ -65,6 +65,8 @@ std::string supported_isas();
 // Throws std::invalid_argument unless `name` is one of those.
 void set_isa(const std::string& name);
 
+// Whether the processor has a dot product of bf16 pairs that is worth using.
+bool has_bfloat_dot();
 // Whether a core reads memory faster as one stream than as many.
 bool prefers_one_stream();
 // Whether that many bytes, read over and over, are better kept out of the last-level cache.

@@ -91,6 +91,23 @@ void set_isa(const std::string& name) {
   throw std::invalid_argument("this processor cannot run '" + name + "'; it has " + supported_isas());
 }
 
+bool has_bfloat_dot() {
+#if defined(__x86_64__)
+  // AMD's does twice the work of an fp32 multiply-add in the same time. Intel's is not known to gain.
+  static const bool has_it = [] {
+    unsigned features = 0, b, c, d;
+    return __builtin_cpu_is("amd") && __get_cpuid_count(7, 1, &features, &b, &c, &d) && (features >> 5 & 1);
+  }();
+  return has_it;
+#elif defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long kBfloat = 1 << 14;  // HWCAP2_BF16, which older headers lack.
+  static const bool has_it = getauxval(AT_HWCAP2) & kBfloat;
+  return has_it;
+#else
+  return false;
+#endif
+}
+
 bool prefers_one_stream() {
 #if defined(__x86_64__)
   // One stream is up to a fifth quicker on a Zen 5, and a fifth slower on a Zen 4.

@@ -12,6 +12,7 @@ QK_BEGIN_TARGET("avx2,bmi2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnn
 #endif
 
 #define QK_LANES 16
+#define QK_HAS_BFLOAT_DOT
 #include "cpu/simd/vector.h"
 
 // GCC makes a comparison and a blend of the general ones.
@@ -114,6 +115,11 @@ QK_INLINE U dot_small(U partial, U a, U b) { return dot(partial, a, b); }
 QK_INLINE U widen_partials(U partial) { return partial; }
 
 QK_INLINE UH load_u8_as_u16(const uint8_t* p) { return UH(_mm512_cvtepu8_epi16(load<__m256i>(p))); }
+
+QK_INLINE F dot_bfloat(F sum, U a, U b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 
 }  // namespace
 }  // namespace qk::cpu

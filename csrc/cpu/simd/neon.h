@@ -3,10 +3,13 @@
 
 #include "cpu/simd/system.h"
 
-// Only `dot` goes beyond the base architecture, and it asks the assembler for that itself: compilers disagree
-// on how to spell a target pragma here.
+// Only the dot products go beyond the base architecture, and they ask the assembler for that themselves:
+// compilers disagree on how to spell a target pragma here.
 
 #define QK_LANES 4
+#ifdef __linux__
+#define QK_HAS_BFLOAT_DOT
+#endif
 #include "cpu/simd/vector.h"
 
 namespace qk::cpu {
@@ -100,6 +103,13 @@ QK_INLINE U widen_partials(U partial) { return partial; }
 
 QK_INLINE UH load_u8_as_u16(const uint8_t* p) { return UH(vmovl_u8(load<uint8x8_t>(p))); }
 QK_INLINE U load_shuffled(const uint8_t* p, U index) { return gather_bytes(load<I>(p), index); }
+
+#ifdef QK_HAS_BFLOAT_DOT
+QK_INLINE F dot_bfloat(F sum, U a, U b) {
+  asm(".arch armv8.2-a+dotprod+bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+}
+#endif
 
 }  // namespace
 }  // namespace qk::cpu

@@ -154,6 +154,14 @@ def _block_products() -> Iterator[ProductCase]:
             yield ProductCase(x, w, (m, 17, 200), next(dtypes), "nan", offset=1)
 
 
+def _bfloat_products() -> Iterator[ProductCase]:
+    """Some processors multiply a bf16 x by the codes as they are. An fp32 output shows any rounding."""
+    weights = ["int4_group", "int4_zp", "int4_rows", "int8", "int8_rows_zp", "mxint8", "mxfp4", "nvfp4"]
+    for w in [*weights, "fp8", "fp8_block", "mxfp8_e5m2"]:
+        for mnk, values in [((13, 21, 331), "signed"), ((50, 9, 256), "codes"), ((17, 8, 75), "nan")]:
+            yield ProductCase("float", w, mnk, torch.bfloat16, values, bias=True, out_dtype=torch.float32)
+
+
 def _large_products() -> Iterator[ProductCase]:
     dtypes = itertools.cycle(DTYPES)
     for m in (1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 31, 32, 33, 64, 97, 129, 257, 600):
@@ -231,7 +239,10 @@ def _gpu_products() -> Iterator[ProductCase]:
 
 
 GPU_PRODUCTS = unique(_gpu_products())  # Only worth their time on real hardware.
-PRODUCTS, LARGE_PRODUCTS = unique([*_products(), *_block_products()]), unique(_large_products())
+PRODUCTS, LARGE_PRODUCTS = (
+    unique([*_products(), *_block_products(), *_bfloat_products()]),
+    unique(_large_products()),
+)
 GROUPED, LARGE_GROUPED = unique(_grouped()), unique(_large_grouped())
 BAD_OFFSETS = [
     GroupedCase(x, w, (9, 7, 128), ends, bias=True, activation="relu")

@@ -1,4 +1,4 @@
-// The innermost loop of the integer gemm for block-scaled operands. It is tile.h's, with a stop after each
+// The innermost loop of the gemm for block-scaled operands. It is tile.h's, with a stop after each
 // stretch to scale its sums. The integer sums fill the registers, so the fp32 ones live in L1.
 #pragma once
 
@@ -12,7 +12,7 @@ constexpr int kBlockVectors = kTileVectors<true>;
 
 struct BlockTile {
   // Each stretch is [word][row], then each row's multiplier, then what is to be added to its sums: minus the
-  // sum of its codes, and times the bias unless there are zero points.
+  // sum of its codes, and times the bias unless there are zero points. Floats use neither.
   const uint32_t* x;
   const uint32_t* w;  // Biased codes.
   int64_t w_stride;
@@ -59,7 +59,7 @@ __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
     prefetch(nullptr, input), prefetch(nullptr, input + tile.input.step);
     input += 2 * tile.input.step;
     // A sum that stays in its register starts from what it would otherwise take an addition to get.
-    constexpr bool kStartsCompensated = !kZeroPoints && !Codes::kIsNarrow;
+    constexpr bool kStartsCompensated = !kZeroPoints && !Codes::kIsNarrow && !Codes::kIsFloat;
     U exact[kTileRows][kVectors];
     each([&](int r, int v) { exact[r][v] = kStartsCompensated ? x_sums(v) : U{}; });
     for (int64_t units = kIsOneUnit ? 1 : std::min(left, per_stretch); units > 0; --units) {
@@ -75,9 +75,13 @@ __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
     each([&](int r, int v) __attribute__((always_inline)) {
       U sum = kIsOneUnit ? Codes::widen(exact[r][v]) : exact[r][v];
       if constexpr (kZeroPoints) sum += x_sums(v) * load<uint32_t>(entry + tile.zero_points);
-      if constexpr (!kZeroPoints && !kStartsCompensated) sum += x_sums(v);
+      if constexpr (!kZeroPoints && Codes::kIsNarrow) sum += x_sums(v);
       F& total = sums[r * kBlockVectors + v];
-      total = multiply_add(to_float(I(sum)), load<F>(x_entries + v * kLanes) * *entry, total);
+      if constexpr (Codes::kIsFloat) {
+        total = multiply_add(F(sum), splat<F>(*entry), total);
+      } else {
+        total = multiply_add(to_float(I(sum)), load<F>(x_entries + v * kLanes) * *entry, total);
+      }
       if (v == kVectors - 1) advance(entry, tile.multiplier_stride);
     });
     x = x_entries + 2 * kVectors * kLanes;
