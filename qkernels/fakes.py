@@ -220,9 +220,40 @@ def grouped_linear(x: list[Tensor], w: list[Tensor], w_key: str, *rest: Any) -> 
     return _output(op, x[0], _product(op, x[0], w[0], bias, activation), dtype)
 
 
+def _differ(a: Any, b: Any) -> bool:
+    return _is_plain(a, b) and a != b
+
+
+def _check_tokens(name: str, parts: list[Tensor], key: str | None, shape: Sequence[int]) -> None:
+    """Keys or values. A batch of one serves any."""
+    if not parts or parts[0].dim() != 4:
+        raise ValueError(f"{name} must be [batch, heads, tokens, columns]")
+    data = parts[0]
+    batch = shape[0] if _differ(data.shape[0], 1) else data.shape[0]
+    if key is not None:
+        _check_operand(name, parts, key, shape[3])
+        _expect(name, data, [data.dtype], (batch, *shape[1:3], data.shape[3]))
+    elif len(parts) != 1:
+        raise ValueError(f"{name} has {len(parts)} parts, but no format; floats are one tensor")
+    else:
+        _expect(name, data, FLOAT_DTYPES, (batch, *shape[1:]))
+
+
 def attention(q: Tensor, k: list[Tensor], k_key: str | None, *rest: Any) -> Tensor:
+    v, v_key, value_dim, mask, _, scale = rest
     _expect("attention: q", q, FLOAT_DTYPES)
-    if q.dim() != 4:
-        raise ValueError(f"attention: q has shape {tuple(q.shape)}; use [batch, heads, tokens, columns]")
-    _, _, value_dim, *_ = rest
-    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], value_dim)
+    if q.dim() != 4 or not k or k[0].dim() != 4:
+        raise ValueError("attention: q and k must be [batch, heads, tokens, columns]")
+    (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k[0].shape
+    _check_tokens("attention: k", k, k_key, (batch, kv_heads, keys, dim))
+    _check_tokens("attention: v", v, v_key, (batch, kv_heads, keys, value_dim))
+    if _is_plain(heads, kv_heads) and (heads % kv_heads if kv_heads else heads):
+        raise ValueError(f"attention: q has {heads} heads and k has {kv_heads}; k's must divide q's")
+    if mask is not None:
+        needed = [
+            full if _differ(size, 1) else size for size, full in zip(mask.shape, q.shape[:3], strict=False)
+        ]
+        _expect("attention: mask", mask, (torch.bool, *FLOAT_DTYPES), (*needed, keys))
+    if isinstance(scale, float) and not abs(scale) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"attention: scale is {scale}; it must be finite in fp32")
+    return q.new_empty(batch, queries, heads, value_dim)

@@ -153,8 +153,11 @@ hadamard, hadamard_no_grad = _with_and_without_gradient("hadamard", fakes.hadama
 linear, linear_no_grad = _with_and_without_gradient("linear_v2", fakes.linear)
 quantized_mm, quantized_mm_no_grad = _with_and_without_gradient("quantized_mm_v2", fakes.quantized_mm)
 grouped_linear, grouped_linear_no_grad = _with_and_without_gradient("grouped_linear", fakes.grouped_linear)
-attention = operator("attention", fakes.attention)
-# qk.fuse steps aside while a model is traced, so these need no fake kernels.
+attention, attention_no_grad = _with_and_without_gradient("attention", fakes.attention)
+# qk.fuse and the quantized cache step aside while a model is traced, so these need no fake kernels.
+cache_write = operator("cache_write", None)
+cache_read = operator("cache_read", None)
+cache_attention = operator("cache_attention", None)
 before_attention = operator("before_attention", None)
 after_attention = operator("after_attention", None)
 decode_step = operator("decode_step", None)

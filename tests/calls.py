@@ -28,6 +28,14 @@ def offsets_of(x):
     return (torch.arange(3, device=x.device) // 2 * (x.shape[0] - 1) + 1).int()
 
 
+def attention(x, c):
+    """Two heads over one, with a key for each row of x."""
+    q, v = (x * c.trained[0]).view(1, -1, 2, 32).transpose(1, 2), x[None, None, :, :7]
+    return qk.attention(
+        q, qk.quantize(x.detach()[None, None, :, 32:], "int4_zp"), v, mask=x[:, 0], causal=True
+    )
+
+
 def released_linear(op, x, c):
     w = c.nvfp4
     return op(x, w.data, None, c.trained, "silu", NVFP4, w.scale, w.global_scale, INT8, c.one / 100, c.vector)
@@ -94,6 +102,8 @@ FUNCTIONS = {
     "grouped_linear_with_gradient": lambda x, c: qk.grouped_linear(
         x * c.trained[0], c.experts, offsets_of(x), c.trained.view(3, 2), activation="silu"
     ),
+    "attention": lambda x, c: qk.attention(x[:, None], c.int8, c.nvfp4, mask=c.vector[:6] > 0.55),
+    "attention_with_gradient": attention,
     "modelopt_fake_int": lambda x, c: ext.fake_tensor_quant_with_axis(x, c.vector, -1, 5),
     "modelopt_fake_int_in_place": lambda x, c: (ext.fake_tensor_quant_(x, c.one), x)[1],
     "modelopt_fake_e4m3": lambda x, c: fp8.fake_e4m3fy(x, c.one),

@@ -147,6 +147,14 @@ def misuse_qtensor(name):
         yield attempt(lambda parts=parts: qk.QTensor(**parts).dequantize())
 
 
+def cache_calls():
+    x, pages = torch.ones(2, 2, 20, 32), [torch.zeros(2, 2, 16, 38, dtype=torch.uint8)] * 2
+    ops, key = torch.ops.qkernels, qk.FORMATS["int4_zp"].key
+    yield ops.cache_write.default, (x, x, pages, key, 12)
+    yield ops.cache_read.default, (pages, key, 32, 32, 12, 20, True, torch.float16)
+    yield ops.cache_attention.default, (x[:, :, :1], pages, key, 32, 32, 12, 20, None, True, 1.0)
+
+
 def main(seed, rounds):
     faulthandler.enable()
     random.seed(seed)
@@ -155,6 +163,9 @@ def main(seed, rounds):
         qk._C.set_cpu_isa(isa := random.choice(isas))
         print(name, "on", isa, flush=True)
         outcomes.update(misuse_operator(*record(name, torch.randn(3, 64))[-1], rounds))
+    for op, arguments in cache_calls():
+        print(op, flush=True)
+        outcomes.update(misuse_operator(op, arguments, rounds))
     for name in ("int8", "fp8_block", "int4", "mxfp6", "nvfp4", "int4_zp"):
         qk._C.set_cpu_isa(isa := random.choice(isas))
         print("QTensor of", name, "on", isa, flush=True)

@@ -39,7 +39,8 @@ def test_everything_passes_on_every_backend(capsys, set_threads):
 def nudge(result):
     """One wrong code or value."""
     target = result.data if isinstance(result, QTensor) else result
-    target.view(-1)[-1] = 100 if target.view(-1)[-1] < 0 else -100
+    last = (-1,) * target.dim()
+    target[last] = 100 if target[last] < 0 else -100
     return result
 
 
@@ -54,6 +55,7 @@ def nudge(result):
         "hadamard",
         "embedding",
         "grouped_linear",
+        "attention",
     ],
 )
 def test_one_wrong_value_is_reported(name, few_cases, monkeypatch, capsys):

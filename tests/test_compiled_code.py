@@ -117,7 +117,14 @@ def test_instruction_is_there(binary, pattern, archs, instruction):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "archs"), [(MMA_SYNC, TUNED), (GROUPED, TUNED), (VECTOR_CASTS, TUNED), (CUTLASS, [90])]
+    ("pattern", "archs"),
+    [
+        ("16attention_splits", None),
+        (MMA_SYNC, TUNED),
+        (GROUPED, TUNED),
+        (VECTOR_CASTS, TUNED),
+        (CUTLASS, [90]),
+    ],
 )
 def test_hot_kernels_keep_everything_in_registers(binary, pattern, archs):
     stacks = {kernel: binary.stacks[kernel] for kernel in binary.kernels(pattern, archs)}

@@ -33,8 +33,9 @@ def test_the_calls_reach_every_operator():
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("qkernels::")}
     reached = {op.name() for name in CALLS for op, _ in record(name, rows(3))}
     # The first takes no tensor. The others are parts of a backward pass.
-    # Attention and those that qk.fuse calls have their own tests.
-    defined -= {f"qkernels::{n}" for n in ("attention", "before_attention", "after_attention", "decode_step")}
+    # Those that the quantized cache and qk.fuse call have their own tests.
+    defined -= {f"qkernels::cache_{n}" for n in ("write", "read", "attention")}
+    defined -= {f"qkernels::{n}" for n in ("before_attention", "after_attention", "decode_step")}
     assert defined - reached == {
         f"qkernels::{n}" for n in ("modelopt_round", "_grouped_matmul", "_no_gradient")
     }
@@ -142,6 +143,7 @@ DIFFERENTIABLE += [
     "quantized_linear",
     "rotated_linear",
     "grouped_linear_with_gradient",
+    "attention_with_gradient",
 ]
 DIFFERENTIABLE += ["released_fake_quantize", "released_linear"]
 

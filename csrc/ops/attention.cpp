@@ -1,37 +1,37 @@
-// Attention over keys and values that are floats or quantized, in one piece or in pages.
+// Attention over keys and values that are floats or quantized.
+#include "ops/attention.h"
+
 #include <cmath>
 
 #include "ops/arguments.h"
-#include "ops/operators.h"
+#include "ops/operand.h"
 
 namespace qk::ops {
 namespace {
 
-// Without a format, each of `parts` is a page of floats. With one, they are each page's parts in turn.
-std::vector<Page> read_pages(Call& call, const char* name, const TensorList& parts,
-                             const OptionalText& format_key, const Attention& p, int64_t dim) {
-  const Format format = format_key ? parse_format(call, *format_key) : Format{};
-  const size_t per_page = format_key ? part_count(format) : 1;
-  std::vector<Page> pages;
-  for (size_t first = 0; first < parts.size(); first += per_page) {
-    const Tensor& data = parts[first];
-    if (data.dim() != 4 || data.size(0) != p.batch || data.size(1) != p.kv_heads) {
-      call.fail(name, " has shape ", describe(data.sizes()), "; it must be [", p.batch, ", ", p.kv_heads,
-                ", tokens, columns], with q's batch and k's heads");
-    }
-    Page page{data.size(2), format_key.has_value()};
-    if (format_key) {
-      const TensorList own(parts.begin() + first, parts.begin() + std::min(first + per_page, parts.size()));
-      page.quantized = read_operand(call, name, own, format, dim).first;
-      page.strides = {p.kv_heads * page.tokens, page.tokens, 1};
-    } else {
-      call.expect_shape(name, data, {p.batch, p.kv_heads, page.tokens, dim});
-      const DType dtype = call.float_dtype(name, data.scalar_type());
-      page.dense = {call.read_heads(name, data, page.strides), dtype};
-    }
-    pages.push_back(page);
+// Without a format, `parts` is one tensor of floats. A batch of one serves all of q's.
+Page read_page(Call& call, const char* name, const TensorList& parts, const OptionalText& format_key,
+               const Attention& p, int64_t dim) {
+  const Tensor& data = data_of(call.name(), name, parts);
+  if (data.dim() != 4 || (data.size(0) != p.batch && data.size(0) != 1) || data.size(1) != p.kv_heads ||
+      data.size(2) != p.keys) {
+    call.fail(name, " has shape ", describe(data.sizes()), "; it must be [", p.batch, " or 1, ", p.kv_heads,
+              ", ", p.keys, ", columns], with q's batch and k's heads and tokens");
   }
-  return pages;
+  Page page{p.keys, format_key.has_value()};
+  if (format_key) {
+    page.quantized = read_operand(call, name, parts, parse_format(call, *format_key), dim).first;
+    page.strides = {data.size(0) == 1 ? 0 : page.quantized.layout.rows / std::max<int64_t>(p.batch, 1),
+                    p.keys, 1};
+    return page;
+  }
+  if (parts.size() != 1)
+    call.fail(name, " has ", parts.size(), " parts, but no format; floats are one tensor");
+  call.expect_shape(name, data, {data.size(0), p.kv_heads, p.keys, dim});
+  call.matrix(name, data.sizes());
+  const DType dtype = call.float_dtype(name, data.scalar_type());
+  page.dense = {call.read_heads(name, data, page.strides), dtype};
+  return page;
 }
 
 // Its first three axes are broadcast where their size is 1.
@@ -50,53 +50,61 @@ Mask read_mask(Call& call, const Tensor& given, const Attention& p) {
   return mask;
 }
 
-// The keys are tokens [start, start + keys) of the pages. The result is [batch, queries, heads, value_dim].
 Tensor attention(const Tensor& q, const TensorList& k, const OptionalText& k_format, const TensorList& v,
-                 const OptionalText& v_format, int64_t value_dim, int64_t start, int64_t keys,
-                 const OptionalTensor& mask, bool causal, double scale) {
+                 const OptionalText& v_format, int64_t value_dim, const OptionalTensor& mask, bool causal,
+                 double scale) {
   Call call("attention", "q", q);
-  const Tensor& first = data_of("attention", "k", k);
-  if (q.dim() != 4 || first.dim() != 4) {
-    call.fail("q has shape ", describe(q.sizes()), " and k ", describe(first.sizes()),
-              "; both must be [batch, heads, tokens, columns]");
-  }
-  Attention p{q.size(0), q.size(1), q.size(2), keys, q.size(3), value_dim, first.size(1)};
-  if (p.kv_heads == 0 ? p.heads != 0 : p.heads % p.kv_heads != 0)
-    call.fail("q has ", p.heads, " heads and k has ", p.kv_heads, "; k's must divide q's");
-  call.matrix("q", q.sizes());
-  call.matrix("the output", {p.batch, p.queries, p.heads, value_dim});
-  const std::vector<Page> k_pages = read_pages(call, "k", k, k_format, p, p.dim);
-  const std::vector<Page> v_pages = read_pages(call, "v", v, v_format, p, value_dim);
-  if (k_pages.size() != v_pages.size())
-    call.fail("k has ", k_pages.size(), " pages but v has ", v_pages.size(), "; they must match");
-  int64_t tokens = 0;
-  for (size_t i = 0; i < k_pages.size(); tokens += k_pages[i++].tokens) {
-    if (k_pages[i].tokens != v_pages[i].tokens)
-      call.fail("k has ", k_pages[i].tokens, " tokens but v has ", v_pages[i].tokens, "; they must match");
-    call.matrix("k", {p.batch, p.heads, tokens + k_pages[i].tokens, std::max(p.dim, value_dim)});
-  }
-  if (start < 0 || keys < 0 || start > tokens || keys > tokens - start)
-    call.fail(keys, " keys from token ", start, " on are asked for, but k has ", tokens, " tokens");
-  if (!std::isfinite(static_cast<float>(scale))) call.fail("scale is ", scale, "; it must be finite");
-  const DType dtype = call.float_dtype("q", q.scalar_type());
-  p.q = {call.read_heads("q", q, p.q_strides), dtype};
-  p.k = k_pages.data(), p.v = v_pages.data(), p.pages = static_cast<int64_t>(k_pages.size());
-  p.start = start, p.causal = causal, p.scale = static_cast<float>(scale);
-  if (mask) p.mask = read_mask(call, *mask, p);
-  Tensor out = call.empty({p.batch, p.queries, p.heads, value_dim}, q.scalar_type());
-  p.out = out.mutable_data_ptr();
-  if (out.numel() > 0) call.launch_on_cpu(p);
-  return out;
+  Attention p = read_queries(call, q);
+  const Tensor& keys = data_of("attention", "k", k);
+  if (keys.dim() != 4)
+    call.fail("k has shape ", describe(keys.sizes()), "; use [batch, heads, tokens, columns]");
+  p.kv_heads = keys.size(1), p.keys = keys.size(2), p.value_dim = value_dim;
+  const Page k_page = read_page(call, "k", k, k_format, p, p.dim);
+  const Page v_page = read_page(call, "v", v, v_format, p, value_dim);
+  p.k = &k_page, p.v = &v_page, p.pages = 1;
+  return attend(call, p, q, mask, causal, scale);
+}
+
+template <class Library>
+void bind(Library& library) {
+  library.impl("attention", TORCH_BOX(&attention));
+  library.impl("attention.no_grad", TORCH_BOX(&attention));
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
-  library.def(
-      "attention(Tensor q, Tensor[] k, str? k_format, Tensor[] v, str? v_format, SymInt value_dim, "
-      "SymInt start, SymInt keys, Tensor? mask, bool causal, float scale) -> Tensor");
+Attention read_queries(Call& call, const Tensor& q) {
+  if (q.dim() != 4) call.fail("q has shape ", describe(q.sizes()), "; use [batch, heads, tokens, columns]");
+  call.matrix("q", q.sizes());
+  Attention p{q.size(0), q.size(1), q.size(2), 0, q.size(3)};
+  const DType dtype = call.float_dtype("q", q.scalar_type());
+  p.q = {call.read_heads("q", q, p.q_strides), dtype};
+  return p;
 }
 
-STABLE_TORCH_LIBRARY_IMPL(qkernels, CPU, library) { library.impl("attention", TORCH_BOX(&attention)); }
+Tensor attend(Call& call, Attention p, const Tensor& q, const OptionalTensor& mask, bool causal,
+              double scale) {
+  if (p.kv_heads == 0 ? p.heads != 0 : p.heads % p.kv_heads != 0)
+    call.fail("q has ", p.heads, " heads and k has ", p.kv_heads, "; k's must divide q's");
+  call.matrix("the output", {p.batch, p.queries, p.heads, p.value_dim});
+  call.matrix("k, repeated for each head,", {p.batch, p.heads, p.keys, std::max(p.dim, p.value_dim)});
+  if (q.is_cuda() && p.dim > cuda::kWidestHead)
+    call.fail("q has ", p.dim, " columns; on a GPU the limit is ", cuda::kWidestHead);
+  if (!(std::abs(scale) <= kFloatMax)) call.fail("scale is ", scale, "; it must be finite in fp32");
+  p.causal = causal, p.scale = static_cast<float>(scale);
+  if (mask) p.mask = read_mask(call, *mask, p);
+  Tensor out = call.empty({p.batch, p.queries, p.heads, p.value_dim}, q.scalar_type());
+  p.out = out.mutable_data_ptr();
+  if (out.numel() > 0) call.launch(p);
+  return out;
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
+  define(library, {"attention", "attention.no_grad"},
+         "(Tensor q, Tensor[] k, str? k_format, Tensor[] v, str? v_format, SymInt value_dim, Tensor? mask, "
+         "bool causal, float scale) -> Tensor");
+}
+
+QK_IMPLEMENT_OPERATORS(bind)
 
 }  // namespace qk::ops

@@ -6,6 +6,7 @@
 #include "problems/decoder.h"
 
 #include "ops/arguments.h"
+#include "ops/cache.h"
 #include "ops/projections.h"
 
 namespace qk::ops {
@@ -170,68 +171,140 @@ Tensor after_attention(const Tensor& x, const Tensor& attended, const Tensor& no
   return out;
 }
 
-// `cache` is [2 * blocks, batch, heads, room, dim]: each block's keys, then its values. The token's own go to
-// `position`. `norms` has each block's in the order of their use, then the model's last. `mask` is bool,
-// [batch, position + 1].
+// A step's cache of floats: [2 * blocks, batch, heads, room, dim], with each block's keys and then its
+// values.
+class FloatCache {
+ public:
+  FloatCache(Call& call, const TensorList& cache, const Tensor& x, int64_t blocks, int64_t dim,
+             int64_t position)
+      : dtype_(call.float_dtype("x", x.scalar_type())), dim_(dim), position_(position) {
+    if (cache.size() != 1 || cache[0].dim() != 5 || cache[0].numel() == 0 || position < 0 ||
+        position >= cache[0].size(3))
+      call.fail("a float cache must be one [2 * blocks, batch, heads, room, dim], with room at ", position);
+    const Tensor& all = cache[0];
+    heads = all.size(2), room_ = all.size(3), bytes_ = x.size(0) * heads * room_ * dim * size_of(dtype_);
+    call.expect_dtype("cache", all, x.scalar_type());
+    call.expect_shape("cache", all, {2 * blocks, x.size(0), heads, room_, dim});
+    data_ = static_cast<uint8_t*>(call.write("cache", all, true, {}));
+  }
+
+  // Where a block is to put the token's keys or values.
+  Heads place(int64_t block, int side) const {
+    return {data_ + (2 * block + side) * bytes_ + position_ * dim_ * size_of(dtype_), heads, room_};
+  }
+
+  // Takes them from there, and makes all the tokens a problem's.
+  void add(int64_t block, Heads k, Heads, Attention& p) {
+    for (int side = 0; side < 2; ++side)
+      pages_[side] = {room_, false, {data_ + (2 * block + side) * bytes_, dtype_}, {}, k.strides(dim_)};
+    p.k = &pages_[0], p.v = &pages_[1], p.pages = 1;
+  }
+
+  int64_t heads;
+
+ private:
+  const DType dtype_;
+  const int64_t dim_, position_;
+  int64_t room_, bytes_;
+  uint8_t* data_;
+  Page pages_[2];
+};
+
+// The same for a quantized cache: each block's pages in turn, and as many for each.
+class PagedCache {
+ public:
+  PagedCache(Call& call, const TensorList& pages, const Format& format, const Blocks& work, int64_t blocks,
+             int64_t position)
+      : work_(work), position_(position) {
+    const size_t each = pages.size() / blocks;
+    if (each * blocks != pages.size())
+      call.fail(pages.size(), " pages cannot be shared by ", blocks, " blocks");
+    blocks_.reserve(blocks);
+    for (int64_t block = 0; block < blocks; ++block) {
+      const CachePages& own =
+          blocks_.emplace_back(call, pages.data() + block * each, each, format, work.dim, work.dim);
+      heads = blocks_[0].heads;
+      if (own.batch != work.batch || own.heads != heads)
+        call.fail("a block's pages have another batch than x, or other heads than the first's");
+      own.check_tokens(position, 1);
+    }
+  }
+
+  Heads place(int64_t, int) const { return {work_.temporary(heads * work_.dim), heads, 1}; }
+
+  void add(int64_t block, Heads k, Heads v, Attention& p) const {
+    blocks_[block].write(CachePages::kKeys, {k.data, work_.dtype}, position_, 1);
+    blocks_[block].write(CachePages::kValues, {v.data, work_.dtype}, position_, 1);
+    blocks_[block].attach(p, 0, position_ + 1);
+  }
+
+  int64_t heads = 0;
+
+ private:
+  const Blocks& work_;
+  const int64_t position_;
+  std::vector<CachePages> blocks_;
+};
+
+// The token's keys and values go to `position` in the cache, which is quantized if it has a format. `norms`
+// has each block's in the order of their use, then the model's last. `mask` is bool, [batch, position + 1].
 Tensor decode_step(const Tensor& x, const TensorList& norms, double eps, const TensorList& tensors,
                    const std::vector<Text>& formats, const Tensor& options, const Tensor& cos,
-                   const Tensor& sin, const Text& activation, double scale, const Tensor& cache,
-                   int64_t position, const OptionalTensor& mask) {
+                   const Tensor& sin, const Text& activation, double scale, const TensorList& cache_tensors,
+                   const OptionalText& cache_format, int64_t position, const OptionalTensor& mask) {
   Call call("decode_step", "x", x);
   Blocks blocks(call, x, eps);
   blocks.read_angles(cos, sin);
-  const int64_t batch = blocks.batch, dim = blocks.dim, size = size_of(blocks.dtype);
-  if (blocks.tokens != 1 || cache.dim() != 5 || cache.numel() == 0 || position < 0 ||
-      position >= cache.size(3)) {
-    call.fail("x has shape ", describe(x.sizes()), " and cache ", describe(cache.sizes()),
-              "; x must be one token, and cache [2 * blocks, batch, heads, room, dim] with room at ",
-              position);
-  }
-  const int64_t count = cache.size(0) / 2, kv_heads = cache.size(2), room = cache.size(3);
-  call.expect_dtype("cache", cache, x.scalar_type());
-  call.expect_shape("cache", cache, {2 * count, batch, kv_heads, room, dim});
+  const int64_t batch = blocks.batch, dim = blocks.dim, count = options.dim() == 2 ? options.size(0) / 7 : 0;
+  if (blocks.tokens != 1) call.fail("x has shape ", describe(x.sizes()), "; it must be one token");
+  if (count == 0) call.fail("options has shape ", describe(options.sizes()), "; it needs 7 rows a block");
   const int64_t given = static_cast<int64_t>(norms.size()), per_block = given == 4 * count + 1 ? 4 : 2;
   if (given != per_block * count + 1)
     call.fail("there are ", given, " norms; give 2 or 4 a block, and one more");
 
-  Attention attention{batch, 0, 1, position + 1, dim, dim, kv_heads};
-  attention.pages = 1, attention.scale = static_cast<float>(scale);
-  if (mask) {
-    call.expect_dtype("mask", *mask, ScalarType::Bool);
-    call.expect_shape("mask", *mask, {batch, attention.keys});
-    attention.mask = {call.read("mask", *mask), true, {}, {attention.keys, 0, 0}};
-  }
   ProjectionReader layers(call, tensors, formats, options, 7 * count);
   std::vector<std::pair<Blocks::FirstHalf, Blocks::SecondHalf>> halves;
   halves.reserve(count);
   for (const Tensor* own = norms.data(); own != &norms.back(); own += per_block) {
     const Blocks::FirstHalf first = blocks.first_half(own, per_block == 4, layers);
-    if (first.kv_heads != kv_heads)
-      call.fail("k has ", first.kv_heads, " heads, but the cache has ", kv_heads);
     halves.emplace_back(first, blocks.second_half(own[per_block - 1], layers, first.q.outputs(), activation));
   }
   blocks.weight_traffic = layers.bytes();
   const RmsNorm last_norm = blocks.norm(norms.back(), blocks.cols);
   const void* hidden = call.read("x", x);
-  uint8_t* keys = static_cast<uint8_t*>(call.write("cache", cache, true, {}));
-  const int64_t bytes = batch * kv_heads * room * dim * size;
   Tensor result = call.empty(x.sizes(), x.scalar_type());
   void* const out = result.mutable_data_ptr();
 
-  for (const auto& [first, second] : halves) {
-    const Call::Scope scope(call);
-    uint8_t* const values = keys + bytes;
-    const Heads q{blocks.temporary(first.q.outputs()), first.heads, 1};
-    const Heads k{keys + position * dim * size, kv_heads, room},
-        v{values + position * dim * size, kv_heads, room};
-    blocks.run(first, hidden, q, k, v);
-    const Page key_page{room, false, {keys, blocks.dtype}, {}, k.strides(dim)};
-    const Page value_page{room, false, {values, blocks.dtype}, {}, v.strides(dim)};
-    attention.heads = q.count, attention.q = {q.data, blocks.dtype}, attention.q_strides = q.strides(dim);
-    attention.k = &key_page, attention.v = &value_page, attention.out = blocks.temporary(first.q.outputs());
-    call.launch_on_cpu(attention);
-    blocks.run(second, hidden, attention.out, out);
-    hidden = out, keys = values + bytes;
+  const auto run_blocks = [&](auto cache) {
+    for (const auto& [first, second] : halves) {
+      if (first.kv_heads != cache.heads)
+        call.fail("k has ", first.kv_heads, " heads, but the cache has ", cache.heads);
+    }
+    Attention attention{batch, 0, 1, position + 1, dim, dim, cache.heads};
+    attention.scale = static_cast<float>(scale);
+    if (mask) {
+      call.expect_dtype("mask", *mask, ScalarType::Bool);
+      call.expect_shape("mask", *mask, {batch, attention.keys});
+      attention.mask = {call.read("mask", *mask), true, {}, {attention.keys, 0, 0}};
+    }
+    for (int64_t block = 0; block < count; ++block) {
+      const Call::Scope scope(call);
+      const auto& [first, second] = halves[block];
+      const Heads q{blocks.temporary(first.q.outputs()), first.heads, 1};
+      const Heads k = cache.place(block, 0), v = cache.place(block, 1);
+      blocks.run(first, hidden, q, k, v);
+      cache.add(block, k, v, attention);
+      attention.heads = q.count, attention.q = {q.data, blocks.dtype}, attention.q_strides = q.strides(dim);
+      attention.out = blocks.temporary(first.q.outputs());
+      call.launch_on_cpu(attention);
+      blocks.run(second, hidden, attention.out, out);
+      hidden = out;
+    }
+  };
+  if (cache_format) {
+    run_blocks(PagedCache(call, cache_tensors, parse_format(call, *cache_format), blocks, count, position));
+  } else {
+    run_blocks(FloatCache(call, cache_tensors, x, count, dim, position));
   }
   call.launch_on_cpu(AddNorm{blocks.dtype, batch, blocks.cols, hidden, nullptr, nullptr, last_norm, out});
   call.copy_back();
@@ -247,7 +320,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
   define(library, {"after_attention"},
          "(Tensor x, Tensor attended, Tensor norm, " + layers + "str activation) -> Tensor");
   define(library, {"decode_step"},
-         first + ", str activation, float scale, Tensor(a!) cache, int position, Tensor? mask) -> Tensor");
+         first +
+             ", str activation, float scale, Tensor(a!)[] cache, str? cache_format, int position, "
+             "Tensor? mask) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qkernels, CPU, library) {

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch._C import _dispatch_call_boxed
 
 from qkernels import ops
+from qkernels.cache import CachedTokens
 from qkernels.fusion.forward import TRIAL_TOKENS, FusedForward, Mismatch, check_trial
 from qkernels.fusion.plan import BlockPlan, Unfusable
 
 # As in ops.call.
 _BEFORE: Any = getattr(ops.before_attention, "_handle", None)
-_ATTENTION: Any = getattr(ops.attention, "_handle", None)
+_ATTENTION: Any = getattr(ops.attention_no_grad, "_handle", None)
 _AFTER: Any = getattr(ops.after_attention, "_handle", None)
 
 # A model hands these on to its blocks.
@@ -61,14 +62,7 @@ class FusedBlock(FusedForward):
             # Early releases of transformers 5 tell a static cache where to write.
             where = [{"cache_position": kwargs["cache_position"]}] if "cache_position" in kwargs else []
             k, v = cache.update(k, v, plan.index, *where)
-        if type(k) is Tensor:
-            return _after(plan, x, norms, _attend(plan, q, k, v, mask))
-        from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-        # A quantized cache knows how it is to be read.
-        return _after(
-            plan, x, norms, sdpa_attention_forward(plan.attention, q, k, v, mask, scaling=plan.scale)[0]
-        )
+        return _after(plan, x, norms, _attend(plan, q, k, v, mask))
 
     def plan_and_try(self) -> BlockPlan:
         """Each step of the trial starts from the block's own result for the last.
@@ -107,9 +101,12 @@ def _before(plan: BlockPlan, x: Tensor, norms: list[Tensor], angles: Any) -> tup
 
 def _attend(plan: BlockPlan, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """As in transformers, several queries without a mask are causal, and the first in their cache."""
-    keys = q.shape[2] if mask is None and q.shape[2] > 1 else k.shape[2]
+    if mask is None and 1 < q.shape[2] < k.shape[2]:
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    if type(k) is type(v) is CachedTokens and k.belong_with(v):
+        return k.attend(q, mask, mask is None, plan.scale)
     return _dispatch_call_boxed(
-        _ATTENTION, q, [k], None, [v], None, plan.head_dim, 0, keys, mask, mask is None, plan.scale
+        _ATTENTION, q, [k], None, [v], None, plan.head_dim, mask, mask is None, plan.scale
     )
 
 

@@ -14,7 +14,7 @@ from torch._C import _dispatch_call_boxed
 
 from qkernels import ops
 from qkernels.fusion.block import SHARED_KEYWORDS, FusedBlock, cache_in
-from qkernels.fusion.cache import commit, with_room
+from qkernels.fusion.cache import float_room, paged_room
 from qkernels.fusion.forward import TRIAL_TOKENS, FusedForward, Mismatch, check_trial
 from qkernels.fusion.plan import Projections, Unfusable, take_norms
 from qkernels.fusion.watch import Lookups, Watch
@@ -78,19 +78,20 @@ class FusedStep(FusedForward):
     def run(self, plan: StepPlan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = self.module
         cache, mask, use_cache = cache_in(kwargs), kwargs.get("attention_mask"), kwargs.get("use_cache")
-        if (
-            type(cache) is not plan.cache_type
-            or cache.offloading
-            or list(map(type, cache.layers)) != plan.cache_layers
-        ):
+        if not isinstance(cache, plan.cache_type) or cache.offloading:
             return None
         if not (model.config.use_cache if use_cache is None else use_cache) or not (
             mask is None or type(mask) is Tensor
         ):
             return None
-        if (room := with_room(cache.layers)) is None:
+        room = None
+        if type(cache) is plan.cache_type and list(map(type, cache.layers)) == plan.cache_layers:
+            room = float_room(cache.layers)
+        elif type(cache).update is plan.cache_type.update and len(cache.layers) == len(plan.cache_layers):
+            room = paged_room(cache.layers)
+        if room is None:
             return None
-        buffer, held = room
+        held = room.held
         if plan.window is not None and held >= plan.window:
             return None
         positions, modules = kwargs.get("position_ids"), model._modules
@@ -101,11 +102,12 @@ class FusedStep(FusedForward):
         try:
             out = _dispatch_call_boxed(
                 _STEP, x, plan.norms.fetch(), plan.eps, *plan.layers.arguments(), *angles,
-                plan.activation, plan.scale, buffer, held, None if mask is None else mask.bool(),
+                plan.activation, plan.scale, room.tensors, room.format, held,
+                None if mask is None else mask.bool(),
             )  # fmt: skip
         except (ValueError, NotImplementedError):
             return None
-        commit(cache.layers, buffer, held + 1)
+        room.commit()
         return plan.output_type(last_hidden_state=out, **{self.cache_keyword: cache})
 
     def plan_and_try(self) -> StepPlan:

@@ -4,6 +4,7 @@
 """
 
 from qkernels.hf import quantizer as quantizer
+from qkernels.hf.cache import QuantizedCache
 from qkernels.hf.config import QKernelsConfig
 
-__all__ = ["QKernelsConfig"]
+__all__ = ["QKernelsConfig", "QuantizedCache"]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qkernels import reference
 from qkernels.qtensor import QTensor, matrix_shape
+from qkernels.reference.attention import per_head, scale_of, weights
 from qkernels.reference.casts import matrices
 from qkernels.reference.products import ACTIVATIONS, group_rows, is_exact_int8
 from qkernels.reference.scales import LEAST_SCALES, Blocks, zero_points
@@ -118,6 +119,29 @@ def check_grouped(
         check_product(out, x, expert, own_bias, activation, out_dtype, tensor_cores=tensor_cores, rows=rows)
     rest = out[groups[-1].stop if groups else 0 :]
     assert_same_bits(rest, torch.zeros_like(rest), "rows past the last offset")
+
+
+def check_attention(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor | QTensor,
+    v: Tensor | QTensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> None:
+    """The fp64 result, as far as fp32 can move each score and then the sums, and the output's rounding."""
+    shares, values = weights(q, k, mask, causal, scale), per_head(v, q)
+    exact, largest = shares @ values, values.abs()
+    assert_equal((out.shape, out.dtype), (exact.shape, q.dtype), "output")
+    drift = (q.shape[-1] + 4) * abs(scale_of(q, scale)) * (q.double().abs() @ per_head(k, q).abs().mT)
+    if mask is not None and mask.is_floating_point():
+        drift = drift + mask.double().abs().nan_to_num(0, 0)
+    # A term also has the error of its exponent's subtraction, and is dropped below e^-60.
+    moved = shares * (2.0**-23 * (drift + 128)).clamp(max=50).expm1() + 2.0**-80 * (shares > 0)
+    summing = (shares.shape[-1] + 4) * 2.0**-23
+    slack = moved @ largest + (moved.sum(-1, keepdim=True) + summing) * (shares @ largest)
+    assert_between(out.cpu(), (exact - slack).to(q.dtype), (exact + slack).to(q.dtype))
 
 
 def unfused(function: str, inputs: Inputs) -> tuple[Tensor, Tensor]:

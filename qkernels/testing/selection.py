@@ -55,6 +55,10 @@ def _fused(function: str, /, **inputs: Any) -> Judge:
     return lambda q: checks.check_fused(q, function, inputs)
 
 
+def _attention(**inputs: Any) -> Judge:
+    return lambda out: checks.check_attention(out, **inputs)
+
+
 def _exact(name: str, chosen: Iterable[cases.Case]) -> Iterator[Trial]:
     kernel = (lambda q, dtype: q.dequantize(dtype)) if name == "dequantize" else getattr(qk, name)
     return (Trial(name, case, kernel, partial(_same_bits, getattr(reference, name))) for case in chosen)
@@ -101,6 +105,8 @@ def trials(gpu: bool) -> Iterator[Trial]:
         yield Trial(name, case, getattr(qk, name), partial(_fused, case.function))
     yield from _products("linear", [*cases.PRODUCTS[::7], *cases.LARGE_PRODUCTS[::7]])
     yield from _products("grouped_linear", cases.GROUPED[::7])
+    for attention in [*cases.ATTENTION[::7], cases.LARGE_ATTENTION[0]]:
+        yield Trial("attention", attention, qk.attention, _attention)
     yield from _adapters()
     if gpu:
         # A GPU has many more kernels to choose from, so it gets every format's common shapes.

@@ -13,7 +13,15 @@ import torch
 import qkernels as qk
 from qkernels.testing import cases, checks
 
-from . import test_casts, test_dequantize, test_fused, test_grouped, test_products, test_rotation
+from . import (
+    test_attention,
+    test_casts,
+    test_dequantize,
+    test_fused,
+    test_grouped,
+    test_products,
+    test_rotation,
+)
 from .program import SANITIZERS, Fault, Gpu, Program, Toolchain
 from .test_compat import test_block_cast, test_fake_cast, test_nibbles, test_row_cast, test_tensor_cast
 
@@ -26,6 +34,7 @@ SOURCES = [
     "csrc/cpu/runtime/dispatch.cpp",
     "csrc/cpu/targets/*.cpp",
     "csrc/compat/targets/*.cpp",
+    "tests/emulator/problems/attention.cu",
     "tests/emulator/problems/compat.cu",
 ]
 COMMON = "-DQK_REQUESTS_ON_CPU -Wno-psabi -fno-math-errno"
@@ -121,6 +130,18 @@ def test_a_bf16_product_flushes_no_input(program, format):
 def test_an_arm_without_bf16_multiplies_in_fp32():
     with on_arm("neoverse-n1") as program:
         test_product(program, cases.ProductCase("float", "int4_zp", (20, 9, 67), torch.bfloat16), Gpu())
+
+
+@pytest.mark.parametrize(("case", "workers"), with_workers(test_attention.CASES))
+def test_attention_over_tensors(program, case, workers):
+    test_attention.check(program, case, workers)
+
+
+def test_attention_over_pages(program):
+    for case, sizes, start in test_attention.PAGED:
+        test_attention.check(program, case, Gpu(), sizes, start)
+    for sizes in test_attention.COPIES:
+        test_attention.check_copy(program, Gpu(), *sizes)
 
 
 def test_an_arm_without_the_dot_product_takes_the_portable_path():

@@ -327,7 +327,7 @@ def test_the_operators_refuse_what_does_not_fit():
     tensors, formats, options = model.forward.current_plan().layers.arguments()
     good = {"x": x, "norms": [x[0, 0]] * 5, "eps": 1e-6, "tensors": tensors, "formats": formats}
     good |= {"options": options, "cos": angles, "sin": angles, "activation": "silu", "scale": 1.0}
-    good |= {"cache": cache, "position": 2, "mask": None}
+    good |= {"cache": [cache], "cache_format": None, "position": 2, "mask": None}
     for change in [
         {"position": 5},
         {"position": -1},
@@ -339,9 +339,11 @@ def test_the_operators_refuse_what_does_not_fit():
         {"norms": [*[x[0, 0]] * 4, x[0, 0].half()]},
         {"sin": angles[:, :, :8]},
         {"cos": angles[:, :, :8], "sin": angles[:, :, :8]},
-        {"cache": cache[:2]},
-        {"cache": cache[:, :1]},
-        {"cache": cache[:, :, :1]},
+        {"cache": [cache[:2]]},
+        {"cache": [cache[:, :1]]},
+        {"cache": [cache[:, :, :1]]},
+        {"cache": []},
+        {"cache_format": qk.FORMATS["int8"].key},
         {"mask": torch.ones(2, 2, dtype=torch.bool)},
         {"tensors": tensors[:-1]},
         {"formats": []},

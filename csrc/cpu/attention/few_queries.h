@@ -23,7 +23,7 @@ class FewQueries {
   FewQueries(const Attention& p, const Device& device, Arena& arena)
       : p_(p),
         device_(device),
-        rows_(p.heads / p.kv_heads * p.queries),
+        rows_(rows_per_head(p)),
         runs_(count_runs(p)),
         kv_heads_(p.batch * p.kv_heads),
         workers_(workers_for(device, kv_heads_ * p.keys * (p.dim + p.value_dim), kv_heads_ * runs_)),
@@ -37,7 +37,7 @@ class FewQueries {
 
   void run() const {
     KeyRun* next = run_list_;
-    for_each_run(p_, p_.keys, kRun, [&](const KeyRun& run) { *next++ = run; });
+    for_each_run(p_.k, p_.start, p_.keys, kRun, [&](const KeyRun& run) { *next++ = run; });
     parallel_for(device_, workers_, kv_heads_ * runs_, 1, [&](int64_t worker, int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
         for (int64_t row = 0; row < rows_ && (task == begin || task % runs_ == 0); ++row) {
@@ -76,7 +76,7 @@ class FewQueries {
 
   static int64_t count_runs(const Attention& p) {
     int64_t count = 0;
-    for_each_run(p, p.keys, kRun, [&](const KeyRun&) { ++count; });
+    for_each_run(p.k, p.start, p.keys, kRun, [&](const KeyRun&) { ++count; });
     return count;
   }
 
@@ -115,7 +115,7 @@ class FewQueries {
   void attend(int64_t worker, int64_t task) const {
     const int64_t kv_head = task / runs_, batch = kv_head / p_.kv_heads, head = kv_head % p_.kv_heads;
     const KeyRun run = run_list_[task % runs_];
-    const Page &k = p_.k[run.page], &v = p_.v[run.page];
+    const Page k = p_.k[run.page].of_head(kv_head), v = p_.v[run.page].of_head(kv_head);
     const int64_t first_value = v.strides(batch, head, run.token);
     // Fetching the values beside the keys gives a core two streams, which it reads faster than one.
     const int64_t unit = v.is_quantized ? v.quantized.layout.row_bytes : size_of(v.dense.dtype);
@@ -238,7 +238,7 @@ class FewQueries {
         store(out + d, multiply_add(load<F>(weighted_ + at * dim + d), share, load<F>(out + d)));
     }
     for (int64_t d = 0; d < dim && sum != 0; d += kLanes) store(out + d, load<F>(out + d) / sum);
-    write_row(out, p_.value_dim, p_.out, p_.q.dtype, QueryRow(p_, kv_head, row).output(p_));
+    write_row(out, p_.value_dim, p_.out, p_.q.dtype, QueryRow(p_, kv_head, row).output(p_) * p_.value_dim);
   }
 
   const Attention& p_;

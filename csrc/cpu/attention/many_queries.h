@@ -14,7 +14,7 @@ class ManyQueries {
   ManyQueries(const Attention& p, const Device& device, Arena& arena)
       : p_(p),
         device_(device),
-        rows_(p.heads / p.kv_heads * p.queries),
+        rows_(rows_per_head(p)),
         blocks_(ceil_div(rows_, kPanels * kPanel)),
         tasks_(p.batch * p.kv_heads * blocks_),
         workers_(workers_for(device, tasks_ * p.keys * (p.dim + p.value_dim), tasks_)),
@@ -54,8 +54,8 @@ class ManyQueries {
       begin(worker, kv_head, panel);
     }
     const int64_t batch = kv_head / p_.kv_heads, head = kv_head % p_.kv_heads;
-    for_each_run(p_, panels[count - 1].visible[kPanel - 1], kRun, [&](const KeyRun& run) {
-      const Page &k = p_.k[run.page], &v = p_.v[run.page];
+    for_each_run(p_.k, p_.start, panels[count - 1].visible[kPanel - 1], kRun, [&](const KeyRun& run) {
+      const Page k = p_.k[run.page].of_head(kv_head), v = p_.v[run.page].of_head(kv_head);
       float* const keys = keys_.decode(worker, k, k.strides(batch, head, run.token), run.count);
       std::fill(keys + run.count * keys_.stride(), keys + round_up(run.count, kTile) * keys_.stride(), 0.0f);
       const float* values = values_.decode(worker, v, v.strides(batch, head, run.token), run.count);
@@ -164,7 +164,7 @@ class ManyQueries {
       }
       for (int64_t i = 0; i < std::min<int64_t>(kLanes, panel.count - v * kLanes); ++i) {
         write_row(staged_[worker] + i * dim, p_.value_dim, p_.out, p_.q.dtype,
-                  QueryRow(p_, kv_head, panel.first + v * kLanes + i).output(p_));
+                  QueryRow(p_, kv_head, panel.first + v * kLanes + i).output(p_) * p_.value_dim);
       }
     }
   }

@@ -1,4 +1,4 @@
-// What both attention kernels share: runs of keys, their values in fp32, masks and the softmax's terms.
+// What both attention kernels share: runs of keys in fp32, masks and the softmax's terms.
 #pragma once
 
 #include "cpu/cast/decode.h"
@@ -9,44 +9,6 @@ namespace qk::cpu {
 namespace {
 
 constexpr float kInf = __builtin_inff();
-
-// Keys [key, key + count), which lie in one page from `token` on.
-struct KeyRun {
-  int64_t page, token, key, count;
-};
-
-// Covers the first `keys` keys with runs of at most `longest`.
-template <class Use>
-QK_INLINE void for_each_run(const Attention& p, int64_t keys, int64_t longest, Use use) {
-  for (int64_t page = 0, token = p.start, key = 0; key < keys; token -= p.k[page++].tokens) {
-    while (token < p.k[page].tokens && key < keys) {
-      const int64_t count = std::min({longest, p.k[page].tokens - token, keys - key});
-      use(KeyRun{page, token, key, count});
-      token += count, key += count;
-    }
-  }
-}
-
-// How many keys, from the first, a query may see. It can be negative.
-QK_INLINE int64_t visible_keys(const Attention& p, int64_t query) {
-  return p.causal ? p.keys - p.queries + query + 1 : p.keys;
-}
-
-// The queries that read one head of keys are its rows: token by token, and within a token head by head.
-struct QueryRow {
-  int64_t batch, head, query;
-
-  QueryRow(const Attention& p, int64_t batch_and_kv_head, int64_t row) {
-    const int64_t group = p.heads / p.kv_heads;
-    batch = batch_and_kv_head / p.kv_heads;
-    head = batch_and_kv_head % p.kv_heads * group + row % group;
-    query = row / group;
-  }
-
-  int64_t output(const Attention& p) const {
-    return ((batch * p.queries + query) * p.heads + head) * p.value_dim;
-  }
-};
 
 // What a mask adds to the scores of up to kLanes keys. `index` is the first one's place in it.
 QK_INLINE F load_mask(const Mask& mask, int64_t index, int64_t count) {

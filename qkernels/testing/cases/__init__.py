@@ -7,6 +7,7 @@ lists hold what a CPU refuses and a GPU answers with NaN.
 """
 
 from qkernels.qtensor import matrix_shape
+from qkernels.testing.cases.attention import ATTENTION, LARGE_ATTENTION, AttentionCase
 from qkernels.testing.cases.casts import (
     BAD_IDS,
     BATCHED_CASTS,
@@ -51,6 +52,7 @@ from qkernels.testing.cases.products import (
 )
 
 __all__ = [
+    "ATTENTION",
     "BAD_IDS",
     "BAD_OFFSETS",
     "BATCHED_CASTS",
@@ -63,6 +65,7 @@ __all__ = [
     "GROUPED",
     "HADAMARDS",
     "INTEGERS_OF_SIZE",
+    "LARGE_ATTENTION",
     "LARGE_CASTS",
     "LARGE_FUSED",
     "LARGE_GROUPED",
@@ -75,6 +78,7 @@ __all__ = [
     "STORED",
     "VALUES",
     "AdapterCase",
+    "AttentionCase",
     "Case",
     "CastCase",
     "EmbeddingCase",
