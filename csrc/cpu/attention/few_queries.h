@@ -16,6 +16,29 @@ struct DenseDecoder : ExactDecoder<8 * size_of(kDtype)> {
   }
 };
 
+// For codes with zero points, or with several scales to a token, which cannot be applied to the sums.
+template <class Codes, bool kZeroPoints>
+struct BlockDecoder : ExactDecoder<Codes::bits> {
+  Codes codes;
+  SpanScales scales;  // Of a run's tokens, `blocks` for each.
+  int64_t blocks;
+  int shift;  // From a column to its block.
+};
+
+template <class Decoder>
+QK_INLINE F decode_token(const Decoder& decoder, const uint8_t* row, int64_t, int64_t col) {
+  return decoder(row, col);
+}
+
+template <class Codes, bool kZeroPoints>
+QK_INLINE F decode_token(const BlockDecoder<Codes, kZeroPoints>& decoder, const uint8_t* row, int64_t token,
+                         int64_t col) {
+  const int64_t block = token * decoder.blocks + (col >> decoder.shift);
+  F code = decoder.codes(row, col);
+  if constexpr (kZeroPoints) code -= decoder.scales.zero_points[block];
+  return code * decoder.scales.multipliers[block];
+}
+
 class FewQueries {
  public:
   static constexpr int64_t kMostRows = 16;
@@ -80,18 +103,35 @@ class FewQueries {
     return count;
   }
 
-  // Calls `use(decoder, tokens)`. Floats, and bytes with a scale for each token, are read where they lie.
+  // Calls `use(decoder, tokens)`. Floats and the usual formats are read where they lie, and others by a
+  // buffer.
   template <class Use>
   QK_INLINE void with_tokens(const RunDecoder& from, int64_t worker, const Page& page, int64_t first,
                              int64_t count, Use use) const {
     const Layout& layout = page.quantized.layout;
     const bool is_whole = from.dim() > 0 && from.dim() % kLanes == 0;
-    if (is_whole && page.is_quantized && layout.block_rows == 1 && layout.col_blocks == 1 &&
-        !layout.has_zero_point && (layout.element == kInt8 || layout.element == kE4m3)) {
-      read_multipliers(page.quantized, first, count, from.multipliers(worker));
-      const Tokens tokens{page.quantized.data + first * from.dim(), from.dim(), count,
-                          from.multipliers(worker)};
-      return layout.element == kInt8 ? use(Int8Decoder{}, tokens) : use(E4m3Decoder{}, tokens);
+    if (is_whole && page.is_quantized && layout.block_rows == 1) {
+      Tokens tokens{page.quantized.data + first * layout.row_bytes, layout.row_bytes, count, nullptr};
+      const bool is_int8 = layout.element == kInt8, has_zero_point = layout.has_zero_point;
+      if (layout.col_blocks == 1 && !has_zero_point && (is_int8 || layout.element == kE4m3)) {
+        tokens.multipliers = from.read_token_scales(worker, page, first, count).multipliers;
+        return is_int8 ? use(Int8Decoder{}, tokens) : use(E4m3Decoder{}, tokens);
+      }
+      if constexpr (kIsa != Isa::scalar) {
+        const Span span(layout, 0, from.dim());
+        if (span.is_regular() && (layout.element.bits == 4 || (is_int8 && !has_zero_point))) {
+          const SpanScales scales = from.read_token_scales(worker, page, first, count);
+          const auto in_blocks = [&](auto codes, auto zero_points) {
+            use(BlockDecoder<decltype(codes), zero_points()>{{}, codes, scales, span.blocks, span.shift()},
+                tokens);
+          };
+          if (is_int8) return in_blocks(Int8Decoder{}, std::false_type{});
+          float values[16];
+          for (int32_t code = 0; code < 16; ++code) values[code] = decode_element(code, layout.element);
+          const TableDecoder table{{}, load<Table>(values)};
+          return has_zero_point ? in_blocks(table, std::true_type{}) : in_blocks(table, std::false_type{});
+        }
+      }
     }
     const bool in_place = is_whole && !page.is_quantized;
     const Dense dense = in_place ? page.dense : Dense{from.decode(worker, page, first, count)};
@@ -152,9 +192,12 @@ class FewQueries {
       F lanes[kQ][kLanes];
       for (int r = 0; r < kLanes; r += kKeys) {
         const uint8_t* rows[kKeys];
+        int64_t tokens[kKeys];
         QK_UNROLL
-        for (int j = 0; j < kKeys; ++j)
-          rows[j] = keys.data + std::min(first + r + j, keys.count - 1) * keys.step;
+        for (int j = 0; j < kKeys; ++j) {
+          tokens[j] = std::min(first + r + j, keys.count - 1);
+          rows[j] = keys.data + tokens[j] * keys.step;
+        }
         for (int64_t i = 0; i < kKeys * value_bytes; i += 64)
           prefetch(values.data, (first + r) * values.step + i);
         for (int64_t i = 0; i < kKeys * dim * Decoder::bits / 8; i += 64) prefetch_near(rows[0], 1024 + i);
@@ -162,7 +205,7 @@ class FewQueries {
         for (int64_t d = 0; d < dim; d += kLanes) {
           QK_UNROLL
           for (int j = 0; j < kKeys; ++j) {
-            const F key = decoder(rows[j], d);
+            const F key = decode_token(decoder, rows[j], tokens[j], d);
             QK_UNROLL
             for (int i = 0; i < kQ; ++i) sums[i][j] = multiply_add(key, load<F>(q + i * dim + d), sums[i][j]);
           }
@@ -210,7 +253,7 @@ class FewQueries {
         for (int64_t key = 0; key < values.count; ++key, row += values.step) {
           QK_UNROLL
           for (int j = 0; j < kVectors; ++j) {
-            const F value = decoder(row, d + j * kLanes);
+            const F value = decode_token(decoder, row, key, d + j * kLanes);
             QK_UNROLL
             for (int i = 0; i < kQ; ++i)
               sums[i][j] = multiply_add(value, splat<F>(terms[i][key]), sums[i][j]);

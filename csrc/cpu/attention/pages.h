@@ -36,7 +36,18 @@ class RunDecoder {
 
   int64_t dim() const { return dim_; }
   int64_t stride() const { return stride_; }
-  float* multipliers(int64_t worker) const { return multipliers_[worker]; }
+
+  // An entry for each block of those tokens, where no block has two tokens.
+  SpanScales read_token_scales(int64_t worker, const Page& page, int64_t first, int64_t count) const {
+    const Layout& layout = page.quantized.layout;
+    const SpanScales scales{multipliers_[worker], zero_points_[worker]};
+    const int64_t index = first * layout.col_blocks, blocks = count * layout.col_blocks;
+    read_multipliers(page.quantized, index, blocks, scales.multipliers);
+    for (int64_t b = 0; layout.has_zero_point && b < blocks; b += kLanes)
+      store(scales.zero_points + b,
+            load_entries(page.quantized.zero_point, 1, index + b, layout.blocks(), load_zero_points));
+    return scales;
+  }
 
   // `first` is the first token's place in the page, by its strides.
   float* decode(int64_t worker, const Page& page, int64_t first, int64_t count) const {
