@@ -18,4 +18,7 @@ def cuda_archs() -> str:
 def has_cutlass() -> bool:
     """Whether the CUTLASS kernels for Hopper are built in."""
 
+def dicts_hold(dicts: list[dict[str, Any]], keys: list[str], values: list[Any]) -> bool:
+    """Whether each `dicts[i].get(keys[i])` is `values[i]`."""
+
 def __getattr__(name: str) -> Callable[..., Any]: ...

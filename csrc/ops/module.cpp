@@ -1,4 +1,5 @@
-// The Python module. Loading it registers the operators; its own functions only describe the build.
+// The Python module. Loading it registers the operators; its own functions describe the build, but for one
+// loop that qk.fuse needs.
 //
 // Py_RETURN_NONE and its kin are avoided: the 3.12 headers leave out a reference that 3.10 and 3.11 need.
 #include <Python.h>
@@ -48,12 +49,29 @@ PyObject* has_cutlass(PyObject*, PyObject*) {
 #endif
 }
 
+// The dicts have usually left the cache. This loop lets their misses overlap, and touches no value.
+PyObject* dicts_hold(PyObject*, PyObject* args) {
+  constexpr Py_ssize_t kAhead = 16;
+  PyObject *dicts, *keys, *values;
+  if (!PyArg_ParseTuple(args, "O!O!O!", &PyList_Type, &dicts, &PyList_Type, &keys, &PyList_Type, &values))
+    return nullptr;
+  for (Py_ssize_t i = 0; i < PyList_Size(dicts); ++i) {
+    if (i + kAhead < PyList_Size(dicts)) __builtin_prefetch(PyList_GetItem(dicts, i + kAhead));
+    PyObject *const key = PyList_GetItem(keys, i), *const value = PyList_GetItem(values, i);
+    if (!key || !value) return nullptr;
+    PyObject* const found = PyDict_GetItem(PyList_GetItem(dicts, i), key);
+    if ((found ? found : Py_None) != value) return PyBool_FromLong(0);
+  }
+  return PyBool_FromLong(1);
+}
+
 PyMethodDef methods[] = {
     {"cpu_isa", cpu_isa, METH_NOARGS, "The instruction set that the CPU kernels use."},
     {"cpu_isas", cpu_isas, METH_NOARGS, "The instruction sets that this processor can run, comma-separated."},
     {"set_cpu_isa", set_cpu_isa, METH_VARARGS, "Switches the CPU kernels to one of cpu_isas()."},
     {"cuda_archs", cuda_archs, METH_NOARGS, "The CUDA architectures built in, comma-separated."},
     {"has_cutlass", has_cutlass, METH_NOARGS, "Whether the CUTLASS kernels are built in."},
+    {"dicts_hold", dicts_hold, METH_VARARGS, "Whether each dicts[i].get(keys[i]) is values[i]."},
     {},
 };
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch.nn import Module
 
+from qkernels.extension import native
+
 
 class Lookups:
     """Attributes, or None for those that are missing. It holds none of their values."""
@@ -29,6 +31,9 @@ class Lookups:
 
     def fetch(self) -> list[Any]:
         return list(map(dict.get, self._dicts, self._keys))
+
+    def are(self, values: list[Any]) -> bool:
+        return native.require().dicts_hold(self._dicts, self._keys, values)
 
 
 class Watch:
@@ -55,7 +60,7 @@ class Watch:
         self._hooks += other._hooks
 
     def is_current(self) -> bool:
-        return self._settings.fetch() == self._expected
+        return self._settings.are(self._expected)
 
     def has_hooks(self) -> bool:
         # transformers leaves its own behind once hidden states have been asked for. They record nothing
