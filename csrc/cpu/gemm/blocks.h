@@ -55,8 +55,15 @@ struct Int4Codes : SmallCodes<Int4Codes> {
   static constexpr int kBias = 8, kNarrowProducts = 16;
   static constexpr float kUnit = 1;
 
+#if QK_LANES == 16
+  static QK_INLINE U low(U bytes) {
+    return flip_and_mask(bytes, splat<U>(0x08080808u), splat<U>(0x0F0F0F0Fu));
+  }
+  static QK_INLINE U high(U bytes) { return low(bytes >> 4); }
+#else
   static QK_INLINE U low(U bytes) { return (bytes ^ 0x88888888) & 0x0F0F0F0F; }
   static QK_INLINE U high(U bytes) { return (bytes ^ 0x88888888) >> 4 & 0x0F0F0F0F; }
+#endif
 };
 
 // Twice an e2m1 value is an integer from -12 to 12.

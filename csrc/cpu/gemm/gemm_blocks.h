@@ -175,7 +175,7 @@ class BlockGemm {
                       int64_t cols) const {
     const int64_t vectors = ceil_div(rows, kLanes), units = ceil_div(p_.k, kernel.unit);
     const int64_t rounds = ceil_div(4 * kPanel * packed_words_, kPanelBytes);
-    const int64_t per_round = ceil_div(stretches_.count, rounds), tiles = cols / kTileRows;
+    const int64_t per_round = ceil_div(stretches_.count, rounds), tiles = cols / kBlockRows;
     BlockTile tile;
     tile.w_stride = w_stride_, tile.multiplier_stride = entry_stride_, tile.zero_points = zero_points();
     tile.units_per_stretch = stretches_.cols / kernel.unit, tile.stretches_per_block = stretches_.per_w_block;
@@ -192,7 +192,7 @@ class BlockGemm {
         tile.stretches_left = (block + 1) * stretches_.per_w_block - stretch;
         // Each tile prefetches its share of the next round's x.
         tile.input = {address(tile.x + count * x_words), std::min<int64_t>(64, ceil_div(2 * x_words, tiles))};
-        for (int64_t r = 0; r < cols; r += kTileRows, tile.input.next += 2 * count * tile.input.step) {
+        for (int64_t r = 0; r < cols; r += kBlockRows, tile.input.next += 2 * count * tile.input.step) {
           tile.w = w_[worker] + r * w_stride_ + stretch * stretch_words_;
           tile.multipliers = entries_[worker] + r * entry_stride_ + block;
           tile.sums = sums + r * kBlockVectors;

@@ -46,11 +46,16 @@ QK_INLINE void keep_sums(const V (&sums)[kM][kR], int first_stream, V (*lanes)[k
 // For weights that the cache cannot keep until they are read again, `past_cache` leaves it what it holds.
 // That is mostly Python and torch, which then run a step of a small model in half the time.
 QK_INLINE void prefetch_weights(bool past_cache, const void* base, int64_t bytes) {
-  if (!past_cache) return prefetch_near(base, bytes);
+  if (!past_cache) return prefetch(base, bytes);
   __builtin_prefetch(reinterpret_cast<const void*>(address(base) + bytes), 0, 0);
 }
 
 enum class RowOrder { far_apart, in_order };
+
+// The portable path does not wait on memory. It takes the other order, so that every host tests both.
+QK_INLINE RowOrder preferred_order(bool with_scales) {
+  return prefers_one_stream(with_scales) != (kIsa == Isa::scalar) ? RowOrder::in_order : RowOrder::far_apart;
+}
 
 class GemvRows {
  public:
@@ -83,7 +88,8 @@ class GemvRows {
         Epilogue::fetch(p_, (begin + step) * kLanes);
         multiply(worker, StreamRows{first, apart, count}, sums);
         for (int64_t i = 0; i < p_.m; ++i) {
-          for (int r = 0; r < kLanes; ++r) sums_[i * stride + first + r * apart] = sums[i][r];
+          if (apart == 1) store(sums_ + i * stride + first, sums[i]);
+          for (int r = 0; r < kLanes && apart != 1; ++r) sums_[i * stride + first + r * apart] = sums[i][r];
         }
       }
       for (int64_t col = begin * kLanes; col < end * kLanes; col += kLanes) {

@@ -22,15 +22,22 @@ struct StretchSums {
   static constexpr int kNarrowVectors =
       Codes::kIsNarrow && kRepeats > 0 ? Codes::kNarrowProducts / 4 / kRepeats : 0;
 
-  // The stretch in each lane, since a reduction of few vectors keeps to AVX2's halves.
+  // The stretch in each lane, since a reduction keeps to runs of four lanes for as long as it can.
   static QK_INLINE I order() {
-    if constexpr (kVectors > kNearLanes || kNearLanes == kLanes) {
-      return lane_numbers();
-    } else {
-      constexpr int kPerHalf = kNearLanes / kVectors;
-      const I half = lane_numbers() / kNearLanes, place = lane_numbers() % kNearLanes;
-      return (place / kPerHalf * 2 + half) * kPerHalf + place % kPerHalf;
-    }
+    const I part = lane_numbers() / 4, place = lane_numbers() % 4;
+    constexpr int kPerPart = std::max(1, 4 / kVectors),
+                  kParts = kLanes / kVectors / kPerPart;  // Of a vector.
+    return ((part / kParts * 4 + place / kPerPart) * kParts + part % kParts) * kPerPart + place % kPerPart;
+  }
+
+  template <int kCount>
+  static QK_INLINE U add_neighbours(U a, U b) {
+#ifdef QK_HAS_SMALL_NEIGHBOURS
+    // A load gives a lane eight products.
+    if constexpr (kRepeats == 1 && 4 * kCount <= Codes::kNarrowProducts) return add_small_neighbours(a, b);
+#endif
+    const U even = alternating_step<0, kCount, 4>(a, b), odd = alternating_step<1, kCount, 4>(a, b);
+    return kCount <= kNarrowVectors ? U(UH(even) + UH(odd)) : even + odd;
   }
 
   // `add(partial, i)` adds the products of the ith load. If kIsShort, there are only `loads` of them.
@@ -41,8 +48,7 @@ struct StretchSums {
     if constexpr (kCount > 1) {
       const U a = of<kIsShort, kCount / 2>(repeats, loads, add, first);
       const U b = of<kIsShort, kCount / 2>(repeats, loads, add, first + kCount / 2);
-      const U even = alternating_step<0, kCount>(a, b), odd = alternating_step<1, kCount>(a, b);
-      sum = kCount <= kNarrowVectors ? U(UH(even) + UH(odd)) : even + odd;
+      sum = add_neighbours<kCount>(a, b);
     } else {
       const int64_t count = kIsShort ? std::min(repeats, loads - first * repeats) : repeats;
       QK_PRAGMA(GCC unroll 4)
@@ -67,6 +73,7 @@ class BlockGemv {
   BlockGemv(const Product& p, const Device& device, Arena& arena)
       : p_(p),
         streams_(p, device, arena),
+        order_(preferred_order(true)),
         past_cache_(streams_.reads_past_cache()),
         stretches_(p),
         chunks_(ceil_div(stretches_.count, kLanes)),
@@ -98,8 +105,8 @@ class BlockGemv {
   }
 
  private:
-  // Bytes to prefetch, in each stream.
-  static constexpr int64_t kAhead = 384;
+  // Bytes to prefetch, in each stream. Lines that pass the cache by are lost if they come too early.
+  static constexpr int64_t kAhead = 384, kAheadInOrder = 4096;
   // Loops for a constant stretch take long to compile for the portable path, and gain it little.
   static constexpr bool kUnrolled = kIsa != Isa::scalar;
 
@@ -118,6 +125,14 @@ class BlockGemv {
     const float* entries;
   };
 
+  // A chunk of one weight row, with that row's scales, and the same chunk of x.
+  struct Place {
+    const uint8_t *codes, *halves;
+    const float* entries;
+    const uint32_t* x;
+    const XChunk* chunk;
+  };
+
   template <class Codes, int kStretch>
   void run() const {
     for (int64_t i = 0; i < p_.m; ++i) arrange_x<Codes, kStretch>(i);
@@ -128,7 +143,7 @@ class BlockGemv {
     const int64_t direct_rows = layout.rows + 1 - ceil_div(read, row_bytes);
     const int64_t rows_of_halves = has_halves() ? layout.rows - ceil_div(kLanes, layout.col_blocks) : 0;
     const float factor = has_halves() ? 1 : Codes::kUnit * kScalePrescale;
-    streams_.run(RowOrder::far_apart, nullptr, [&](int64_t worker, const StreamRows& rows, U* sums) {
+    streams_.run(order_, nullptr, [&](int64_t worker, const StreamRows& rows, U* sums) {
       Rows direct{p_.w.data + rows.first * row_bytes, nullptr, rows.step, rows.count, scales_[worker]};
       while (direct.count > 0 && rows[direct.count - 1] >= direct_rows) --direct.count;
       if (direct.count == kLanes && rows[kLanes - 1] < rows_of_halves) {
@@ -140,7 +155,9 @@ class BlockGemv {
         scales_.read_zero_points(worker, rows, [](const uint8_t* p) { return F(load_i8(p) + Codes::kBias); });
       for (int64_t i = 0; i < p_.m; ++i) {
         F lanes[kLanes];
-        unrolled<kLanes>([&](auto r) { lanes[r] = in_order(F{}); });  // GCC's `rep stos` is slow to start.
+        if (order_ != RowOrder::in_order || direct.count < kLanes) {
+          unrolled<kLanes>([&](auto r) { lanes[r] = in_order(F{}); });  // GCC's `rep stos` is slow to start.
+        }
         multiply<Codes, kStretch>(i, direct, lanes);
         for (int64_t r = direct.count; r < rows.count; ++r) {
           uint8_t* const copy = last_rows_[worker];
@@ -196,59 +213,79 @@ class BlockGemv {
     }
   }
 
-  // Adds to lanes[r] the stretches of row `row` of x times the rth weight row.
+  // Sums in lanes[r] the stretches of row `row` of x times the rth weight row. For rows that are far apart,
+  // it must start at zero.
   template <class Codes, int kStretch>
   __attribute__((noinline)) void multiply(int64_t row, const Rows& rows, F* lanes) const {
     using Sums = StretchSums<Codes, kStretch>;
     const int64_t repeats = kStretch > 0 ? Sums::kRepeats : stretches_.cols / Sums::kCols;
     const int64_t per_chunk = Sums::kVectors * repeats, stride = scales_.stride();
     const int64_t zero_points = p_.w.zero_point ? scales_.zero_points() : 0;
-    const int64_t step = rows.step * p_.w.layout.row_bytes,
-                  half_step = 2 * rows.step * p_.w.layout.col_blocks;
-    const uint8_t *codes = rows.codes, *const halves = rows.halves;
-    const float* const multipliers = rows.entries;
+    const int64_t step = rows.step * p_.w.layout.row_bytes;
+    const int64_t half_step = rows.halves ? 2 * rows.step * p_.w.layout.col_blocks : 0;
+    const int64_t loads = ceil_div(p_.k, Sums::kCols), rest = loads % per_chunk;
+    const int64_t ahead = order_ == RowOrder::in_order && !past_cache_
+                              ? kAheadInOrder
+                              : std::clamp<int64_t>(2 * per_chunk * Sums::kBytes, kAhead, 1024);
     const bool past_cache = past_cache_;
-    F* const end = lanes + rows.count;
-    const uint32_t* x = x_ + row * words_;
-    const XChunk* chunk = x_chunks_ + row * chunks_;
-    int64_t loads = ceil_div(p_.k, Sums::kCols);
-    const auto add_chunk = [&](auto is_short) __attribute__((always_inline)) {
-      const XChunk c = *chunk;
-      const uint8_t* w = codes;
-      const float* entries = multipliers + c.first_block;
-      uintptr_t half = address(halves) + 2 * c.first_block;
-      for (F* sum = lanes; sum != end; ++sum, w += step, entries += stride, half += half_step) {
-        const auto add = [w, x, past_cache](U partial, int64_t i) __attribute__((always_inline)) {
-          if (i * Sums::kBytes % 64 == 0) prefetch_weights(past_cache, w, i * Sums::kBytes + kAhead);
-          const uint32_t* words = x + i * Sums::kXWords;
-          if constexpr (Codes::kBits == 8) {
-            return Codes::dot(partial, Codes::load_w(w + i * Sums::kBytes), load<U>(words));
-          } else {
-            const U bytes = load<U>(w + i * Sums::kBytes);
-            return Codes::dot(Codes::dot(partial, Codes::low(bytes), load<U>(words)), Codes::high(bytes),
-                              load<U>(words + kLanes));
-          }
-        };
-        U exact = Sums::template of<is_short()>(repeats, loads, add);
-        if (zero_points) {
-          exact -= U(permute(load<F>(entries + zero_points), c.blocks)) * c.sums;
-        } else if (Codes::kBias != 0) {
-          exact -= c.sums;
+    const auto add_chunk = [&](auto is_short, const Place& at, F sum) __attribute__((always_inline)) {
+      const uint8_t* const w = at.codes;
+      const XChunk& c = *at.chunk;
+      const auto add = [&](U partial, int64_t i) __attribute__((always_inline)) {
+        if (i * Sums::kBytes % 64 == 0) prefetch_weights(past_cache, w, i * Sums::kBytes + ahead);
+        const uint32_t* words = at.x + i * Sums::kXWords;
+        if constexpr (Codes::kBits == 8) {
+          return Codes::dot(partial, Codes::load_w(w + i * Sums::kBytes), load<U>(words));
+        } else {
+          const U bytes = in_register(load<U>(w + i * Sums::kBytes));
+          partial = Codes::dot(partial, Codes::high(bytes), load<U>(words + kLanes));
+          return Codes::dot(partial, Codes::low(bytes), load<U>(words));
         }
-        if (halves) prefetch_weights(past_cache, nullptr, half + kAhead / 4);
-        const F scales = halves ? load_half(reinterpret_cast<const uint8_t*>(half)) : load<F>(entries);
-        *sum = multiply_add(to_float(I(exact)), permute(scales, c.blocks) * c.multipliers, *sum);
+      };
+      U exact = Sums::template of<is_short()>(repeats, rest, add);
+      if (zero_points) {
+        exact -= U(permute(load<F>(at.entries + c.first_block + zero_points), c.blocks)) * c.sums;
+      } else if (Codes::kBias != 0) {
+        exact -= c.sums;
       }
+      F scales;
+      if (at.halves) {
+        prefetch_weights(past_cache, at.halves + 2 * c.first_block, ahead / 4);
+        scales = load_half(at.halves + 2 * c.first_block);
+      } else {
+        scales = load<F>(at.entries + c.first_block);
+      }
+      return multiply_add(to_float(I(exact)), permute(scales, c.blocks) * c.multipliers, sum);
     };
-    for (; loads >= per_chunk; loads -= per_chunk, ++chunk) {
-      add_chunk(std::false_type{});
-      codes += per_chunk * Sums::kBytes, x += per_chunk * Sums::kXWords;
+    const auto next_chunk = [per_chunk](Place& at) __attribute__((always_inline)) {
+      advance(at.codes, per_chunk * Sums::kBytes), advance(at.x, per_chunk * Sums::kXWords), ++at.chunk;
+    };
+    const auto next_row = [=](Place& at) __attribute__((always_inline)) {
+      at.codes += step, at.entries += stride, at.halves += half_step;
+    };
+    Place first{rows.codes, rows.halves, rows.entries, x_ + row * words_, x_chunks_ + row * chunks_};
+    const XChunk* const whole = first.chunk + loads / per_chunk;
+    F* const end = lanes + rows.count;
+    if (order_ == RowOrder::in_order) {
+      for (F* out = lanes; out != end; ++out, next_row(first)) {
+        Place at = first;
+        F sum{};
+        for (; at.chunk != whole; next_chunk(at)) sum = add_chunk(std::false_type{}, at, sum);
+        *out = rest > 0 ? add_chunk(std::true_type{}, at, sum) : sum;
+      }
+      return;
     }
-    if (loads > 0) add_chunk(std::true_type{});
+    const auto add_to_all = [&](auto is_short) __attribute__((always_inline)) {
+      Place at = first;
+      for (F* sum = lanes; sum != end; ++sum, next_row(at)) *sum = add_chunk(is_short, at, *sum);
+    };
+    for (; first.chunk != whole; next_chunk(first)) add_to_all(std::false_type{});
+    if (rest > 0) add_to_all(std::true_type{});
   }
 
   const Product& p_;
   const GemvRows streams_;
+  const RowOrder order_;
   const bool past_cache_;
   const Stretches stretches_;
   const int64_t chunks_, cols_, words_;

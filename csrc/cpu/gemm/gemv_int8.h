@@ -24,10 +24,8 @@ class Int8Gemv {
     memset(x_ + p_.m * words_, 0, (padded_rows(p_.m) - p_.m) * words_ * 4);
     float x_multipliers[kLanes];
     store(x_multipliers, row_multipliers(p_.x, 0, p_.m));
-    // The portable path does not wait on memory. It takes one stream so that every host tests that order.
-    const bool one_stream = kDotDepth == 1 || prefers_one_stream();
     // With more rows of x, sharing their loads between weight rows is worth more than the order.
-    const RowOrder order = p_.m == 1 && one_stream ? RowOrder::in_order : RowOrder::far_apart;
+    const RowOrder order = p_.m == 1 ? preferred_order(false) : RowOrder::far_apart;
     const bool past_cache = p_.m == 1 && streams_.reads_past_cache();
     streams_.run(order, x_multipliers, [&](int64_t, const StreamRows& rows, U* sums) {
       U lanes[kMostGemvRows][kLanes];
@@ -44,7 +42,7 @@ class Int8Gemv {
   }
 
  private:
-  // Bytes prefetched into L1, over all streams. The hardware's own prefetcher works further ahead.
+  // Bytes prefetched, over all streams. The hardware's own prefetcher works further ahead.
   static constexpr int64_t kInFlight = 4096, kInFlightInOrder = 8192;
 
   // Sets lanes[i][r] to lane sums of row i of kM rows of x, times weight row rows[r].

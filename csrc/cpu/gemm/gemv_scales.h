@@ -52,12 +52,13 @@ class StreamScales {
     // The usual case takes the rows side by side, so that their cache misses overlap.
     if (layout.block_rows == 1 && rows.count == kLanes && (rows[kLanes - 1] + 1) * blocks + kLanes <= total) {
       const uint8_t* const first = offset(stored, rows.first * bytes);
+      const int64_t ahead = (rows.step == 1 ? kLanes : 1) * bytes + 64;  // The next call's rows.
       for (int64_t b = 0; b < blocks; b += kLanes) {
         const uint8_t* from = first + b * size;
         float* to = out + b;
         QK_UNROLL
         for (int r = 0; r < kLanes; ++r, advance(from, rows.step * bytes), advance(to, stride)) {
-          prefetch_near(from, bytes + 64);
+          prefetch_near(from, ahead);
           store(to, convert(from));
         }
       }

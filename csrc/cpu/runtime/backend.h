@@ -67,8 +67,9 @@ void set_isa(const std::string& name);
 
 // Whether the processor has a dot product of bf16 pairs that is worth using.
 bool has_bfloat_dot();
-// Whether a core reads memory faster as one stream than as many.
-bool prefers_one_stream();
+// Whether a core reads memory faster as one stream than as many, if each has a stream of scales beside it or
+// not.
+bool prefers_one_stream(bool with_scales);
 // Whether that many bytes, read over and over, are better kept out of the last-level cache.
 bool should_bypass_cache(int64_t bytes, int64_t threads);
 

@@ -108,16 +108,17 @@ bool has_bfloat_dot() {
 #endif
 }
 
-bool prefers_one_stream() {
+bool prefers_one_stream([[maybe_unused]] bool with_scales) {
 #if defined(__x86_64__)
-  // One stream is up to a fifth quicker on a Zen 5, and a fifth slower on a Zen 4.
+  // One stream is up to a fifth quicker on a Zen 5, and a fifth slower on a Zen 4. With scales, it is
+  // a fifth quicker there too.
   static const bool is_zen5 = [] {
     unsigned signature = 0, b, c, d;
     __get_cpuid(1, &signature, &b, &c, &d);  // Older compilers' builtin does not know this family.
     const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
     return __builtin_cpu_is("amd") && family == 0x1A;
   }();
-  return is_zen5;
+  return is_zen5 || (with_scales && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"));
 #else
   return false;
 #endif
@@ -125,10 +126,12 @@ bool prefers_one_stream() {
 
 bool should_bypass_cache([[maybe_unused]] int64_t bytes, [[maybe_unused]] int64_t threads) {
 #if defined(__x86_64__)
-  // Only AMD's non-temporal prefetch is used: it still fills L2, where Intel's does not.
+  // The non-temporal prefetch gains a fifth on a Zen 2, where it still fills L2. It loses as much on a Zen 4,
+  // and Intel's does not fill L2.
   static const int64_t cache_bytes = []() -> int64_t {
     unsigned kind, sizes, sets, flags;
-    if (!__builtin_cpu_is("amd") || !__get_cpuid_count(0x8000001D, 3, &kind, &sizes, &sets, &flags)) return 0;
+    if (!__builtin_cpu_is("amd") || __builtin_cpu_supports("avx512f")) return 0;
+    if (!__get_cpuid_count(0x8000001D, 3, &kind, &sizes, &sets, &flags)) return 0;
     return (kind & 0x1F) == 0 ? 0 : int64_t{(sizes >> 22) + 1} * ((sizes & 0xFFF) + 1) * (sets + 1);
   }();
   constexpr int64_t kCoresPerCache = 4;  // At least.

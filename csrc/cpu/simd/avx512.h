@@ -13,6 +13,7 @@ QK_BEGIN_TARGET("avx2,bmi2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnn
 
 #define QK_LANES 16
 #define QK_HAS_BFLOAT_DOT
+#define QK_HAS_SMALL_NEIGHBOURS
 #include "cpu/simd/vector.h"
 
 // GCC makes a comparison and a blend of the general ones.
@@ -113,6 +114,16 @@ QK_INLINE U dot(U sum, U a, U b) {
 constexpr bool kPartialsAreNarrow = false;
 QK_INLINE U dot_small(U partial, U a, U b) { return dot(partial, a, b); }
 QK_INLINE U widen_partials(U partial) { return partial; }
+
+// (value ^ flip) & mask. GCC's own choice overwrites the mask, which it must then copy each time.
+QK_INLINE U flip_and_mask(U value, U flip, U mask) {
+  asm("vpternlogd $0x28, %2, %1, %0" : "+v"(value) : "v"(flip), "v"(mask));
+  return value;
+}
+
+QK_INLINE U add_small_neighbours(U a, U b) {
+  return U(_mm512_madd_epi16(_mm512_packs_epi32(__m512i(a), __m512i(b)), _mm512_set1_epi16(1)));
+}
 
 QK_INLINE UH load_u8_as_u16(const uint8_t* p) { return UH(_mm512_cvtepu8_epi16(load<__m256i>(p))); }
 

@@ -115,6 +115,9 @@ QK_INLINE UH load_u8_as_u16(const uint8_t* p) { return UH{p[0], p[1], p[2], p[3]
   return U(bytes);
 }
 
+// A set that defines QK_HAS_SMALL_NEIGHBOURS also has `add_small_neighbours(a, b)`: for lanes that fit 16
+// bits, the sum of both alternating steps within each four lanes.
+//
 // A set that defines QK_HAS_BFLOAT_DOT also has `dot_bfloat(sum, a, b)`, which adds to each lane of an fp32
 // sum the products of its two bf16 values. It may flush subnormals, and is used only if has_bfloat_dot().
 

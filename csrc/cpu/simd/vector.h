@@ -58,6 +58,14 @@ QK_INLINE F in_order(F value) {
   return value;
 }
 
+// For a loaded value with several uses, each of which GCC would load again.
+QK_INLINE U in_register(U value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // For unrolled loops. Given a plain sum, GCC keeps a pointer for each iteration, and spills them to vector
 // registers.
 template <class T>
@@ -132,16 +140,16 @@ QK_INLINE V alternate_lanes(V a, V b) {
 // last step alternates the halves.
 constexpr int kNearLanes = kLanes == 8 ? 4 : kLanes;
 
-template <int kFirst, int kVectors>
+template <int kFirst, int kVectors, int kNear>
 constexpr int step_source(int lane) {
-  const int half = lane / kNearLanes, place = lane % kNearLanes, from = every_other<kFirst>(place);
-  if (kVectors > kNearLanes) return half * kLanes + kFirst * kNearLanes + place;
-  return from / kNearLanes * kLanes + half * kNearLanes + from % kNearLanes;
+  const int part = lane / kNear, place = lane % kNear, from = every_other<kFirst>(place);
+  if (kVectors > kNear) return every_other<kFirst>(part) * kNear + place;
+  return from / kNear * kLanes + part * kNear + from % kNear;
 }
 
-template <int kFirst, int kVectors, class V>
+template <int kFirst, int kVectors, int kNear = kNearLanes, class V>
 QK_INLINE V alternating_step(V a, V b) {
-  return shuffle<step_source<kFirst, kVectors>>(a, b, std::make_index_sequence<kLanes>{});
+  return shuffle<step_source<kFirst, kVectors, kNear>>(a, b, std::make_index_sequence<kLanes>{});
 }
 
 struct Sum {

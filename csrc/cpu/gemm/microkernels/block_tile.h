@@ -1,5 +1,6 @@
 // The innermost loop of the gemm for block-scaled operands. It is tile.h's, with a stop after each
-// stretch to scale its sums. The integer sums fill the registers, so the fp32 ones live in L1.
+// stretch to scale its sums. AVX-512 takes half a tile at a time, to keep the fp32 totals in registers too.
+// Elsewhere the integer sums fill the registers, and the totals live in L1.
 #pragma once
 
 #include "cpu/gemm/blocks.h"
@@ -8,7 +9,8 @@
 namespace qk::cpu {
 namespace {
 
-constexpr int kBlockVectors = kTileVectors<true>;
+constexpr bool kKeepsTotals = kLanes == 16;
+constexpr int kBlockRows = kKeepsTotals ? kTileRows / 2 : kTileRows, kBlockVectors = kTileVectors<true>;
 
 struct BlockTile {
   // Each stretch is [word][row], then each row's multiplier, then what is to be added to its sums: minus the
@@ -21,14 +23,14 @@ struct BlockTile {
   int64_t zero_points;  // How far past its multiplier a biased zero point is.
   int64_t units, units_per_stretch;
   int64_t stretches_per_block, stretches_left;  // Of the weight's blocks, and of the first of them.
-  F* sums;                                      // [kTileRows][kBlockVectors].
+  F* sums;                                      // [kBlockRows][kBlockVectors].
   Lines input;                                  // Moves on two steps for each stretch.
 };
 
 // A unit is kUnit columns, which is no more than a narrow sum holds.
 template <class Codes, int kUnit, bool kIsOneUnit, bool kZeroPoints, int kVectors>
 __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
-  constexpr int kWords = kUnit / Codes::kDepth, kHalf = kTileRows / 2;
+  constexpr int kWords = kUnit / Codes::kDepth, kHalf = kBlockRows / 2;
   const int64_t stride = tile.w_stride, per_stretch = kIsOneUnit ? 1 : tile.units_per_stretch;
   const uint32_t *x = tile.x, *low = tile.w, *high = low + kHalf * stride;
   const float* multipliers = tile.multipliers;
@@ -36,16 +38,16 @@ __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
   uintptr_t input = tile.input.next;
   F* const sums = tile.sums;
   const auto each = [](auto body) __attribute__((always_inline)) {
-    unrolled<kTileRows * kVectors>([&](auto i)
-                                       __attribute__((always_inline)) { body(i / kVectors, i % kVectors); });
+    unrolled<kBlockRows * kVectors>([&](auto i)
+                                        __attribute__((always_inline)) { body(i / kVectors, i % kVectors); });
   };
-  const auto add_unit = [&](U(&partials)[kTileRows][kVectors]) __attribute__((always_inline)) {
+  const auto add_unit = [&](U(&partials)[kBlockRows][kVectors]) __attribute__((always_inline)) {
     unrolled<kWords>([&](auto word) __attribute__((always_inline)) {
       U rows[kVectors];
       QK_UNROLL
       for (int v = 0; v < kVectors; ++v) rows[v] = load<U>(x + (word * kVectors + v) * kLanes);
       QK_UNROLL
-      for (int r = 0; r < kTileRows; ++r) {
+      for (int r = 0; r < kBlockRows; ++r) {
         const U weight = splat<U>((r < kHalf ? low : high)[r % kHalf * stride + word]);
         QK_UNROLL
         for (int v = 0; v < kVectors; ++v) partials[r][v] = Codes::dot(partials[r][v], weight, rows[v]);
@@ -53,6 +55,8 @@ __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
     });
     advance(x, kWords * kVectors * kLanes), advance(low, kWords), advance(high, kWords);
   };
+  F kept[kBlockRows][kVectors];
+  if constexpr (kKeepsTotals) each([&](int r, int v) { kept[r][v] = sums[r * kBlockVectors + v]; });
   for (int64_t left = tile.units; left > 0; left -= per_stretch) {
     const uint32_t* const x_entries = x + per_stretch * kWords * kVectors * kLanes;
     const auto x_sums = [x_entries](int v) { return load<U>(x_entries + (kVectors + v) * kLanes); };
@@ -60,11 +64,11 @@ __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
     input += 2 * tile.input.step;
     // A sum that stays in its register starts from what it would otherwise take an addition to get.
     constexpr bool kStartsCompensated = !kZeroPoints && !Codes::kIsNarrow && !Codes::kIsFloat;
-    U exact[kTileRows][kVectors];
+    U exact[kBlockRows][kVectors];
     each([&](int r, int v) { exact[r][v] = kStartsCompensated ? x_sums(v) : U{}; });
     for (int64_t units = kIsOneUnit ? 1 : std::min(left, per_stretch); units > 0; --units) {
       if constexpr (Codes::kIsNarrow && !kIsOneUnit) {
-        U partials[kTileRows][kVectors] = {};
+        U partials[kBlockRows][kVectors] = {};
         add_unit(partials);
         each([&](int r, int v) { exact[r][v] += Codes::widen(partials[r][v]); });
       } else {
@@ -76,7 +80,7 @@ __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
       U sum = kIsOneUnit ? Codes::widen(exact[r][v]) : exact[r][v];
       if constexpr (kZeroPoints) sum += x_sums(v) * load<uint32_t>(entry + tile.zero_points);
       if constexpr (!kZeroPoints && Codes::kIsNarrow) sum += x_sums(v);
-      F& total = sums[r * kBlockVectors + v];
+      F& total = kKeepsTotals ? kept[r][v] : sums[r * kBlockVectors + v];
       if constexpr (Codes::kIsFloat) {
         total = multiply_add(F(sum), splat<F>(*entry), total);
       } else {
@@ -87,6 +91,7 @@ __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
     x = x_entries + 2 * kVectors * kLanes;
     if (--stretches_left == 0) stretches_left = tile.stretches_per_block, ++multipliers;
   }
+  if constexpr (kKeepsTotals) each([&](int r, int v) { sums[r * kBlockVectors + v] = kept[r][v]; });
 }
 
 struct BlockTileKernel {
