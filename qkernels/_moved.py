@@ -17,6 +17,7 @@ _MODULES = {
 }
 _NAMES = {
     "extension.recipe.Recipe": "extension.recipe.BuildRecipe",
+    "model.convert.checked_recipe": "algorithms.recipe.checked_recipe",
     "model.layers.Site": "model.finding.Site",
     "model.layers.find_layers": "model.finding.find_layers",
 }

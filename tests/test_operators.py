@@ -37,7 +37,8 @@ def test_the_calls_reach_every_operator():
     defined -= {f"qkernels::cache_{n}" for n in ("write", "read", "attention")}
     defined -= {f"qkernels::{n}" for n in ("before_attention", "after_attention", "decode_step")}
     assert defined - reached == {
-        f"qkernels::{n}" for n in ("modelopt_round", "_grouped_matmul", "_no_gradient")
+        f"qkernels::{n}"
+        for n in ("modelopt_round", "_grouped_matmul", "_no_gradient", "_search_scales", "_round_columns")
     }
     for name in defined:
         name = name.removeprefix("qkernels::").partition(".")[0]

@@ -1,1 +1,1 @@
-"""Quantizing a whole model: what is asked for, statistics of its data, smoothing, and the driver."""
+"""Quantizing a whole model: recipes, statistics of its data, transforms, rounders, and the driver."""

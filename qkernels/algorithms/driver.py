@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from qkernels.algorithms import nearest
-from qkernels.algorithms.feeders import Replay
-from qkernels.algorithms.folding import Folding
-from qkernels.algorithms.recipe import Recipe, checked_recipe, needs_data
-from qkernels.algorithms.smoothing import Choice, Tuner
-from qkernels.algorithms.statistics import Observation, observe
-from qkernels.formats import Format, as_format
+from qkernels.algorithms import allocation
+from qkernels.algorithms.at_once import AtOnce
+from qkernels.algorithms.blockwise import Blockwise
+from qkernels.algorithms.calls import evaluating, record
+from qkernels.algorithms.job import Job, Made, Store
+from qkernels.algorithms.recipe import Request, checked_request, data_needed_for, is_plain, needs_data
+from qkernels.algorithms.schedule import groups_of
+from qkernels.formats import Format, check_rotation
 from qkernels.model import layers
 from qkernels.model.finding import Site, find_layers
 from qkernels.model.language import model_bytes
 from qkernels.model.report import LayerReport, Report
 from qkernels.model.spared import FloatIfSaved, QuantizeIfSaved, used_to_stay_float
-from qkernels.nn import Linear, QuantizedLayer, is_linear, stored
+from qkernels.nn import Linear, QuantizedLayer, stored
 
 DEFAULT_SKIP = (layers.HEAD,)
 
@@ -33,15 +34,8 @@ def _checked_skip(model: torch.nn.Module, skip: str | Iterable[str] | None) -> t
         if not isinstance(pattern, str):
             raise TypeError(f"quantize_model: skip holds a {type(pattern).__name__}; it must hold names")
         if pattern not in DEFAULT_SKIP and not any(layers.matches(name, pattern) for name in names):
-            warnings.warn(f"quantize_model: {pattern!r} in skip matches no module", stacklevel=3)
+            warnings.warn(f"quantize_model: {pattern!r} in skip matches no module", stacklevel=4)
     return patterns
-
-
-def _check_observation(observation: Observation, recipe: Recipe) -> None:
-    if not bool(observation.amax.isfinite().all()):
-        raise ValueError("its input held NaN or Inf during calibration")
-    if not observation.reached and needs_data(recipe):
-        raise ValueError("calibration never reached it; run data through it, or name it in skip")
 
 
 def _warn_if_mostly_float(model: torch.nn.Module, before: int) -> None:
@@ -50,13 +44,13 @@ def _warn_if_mostly_float(model: torch.nn.Module, before: int) -> None:
     if left > before / 2:
         warnings.warn(
             f"quantize_model: {left / before:.0%} of the model's bytes stay float; report.skipped says why",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
 def quantize_model(
     model: torch.nn.Module,
-    weight: Format | str,
+    weight: Format | str | Sequence[Format | str],
     input: Format | str | None = None,
     *,
     calibrate: Callable[[Any], object] | None = None,
@@ -66,6 +60,10 @@ def quantize_model(
     skip: str | Iterable[str] = DEFAULT_SKIP,
     embedding: Format | str | None = None,
     fold: bool = False,
+    rounding: str = "nearest",
+    rotate: int | str | None = None,
+    overrides: Mapping[str, Mapping[str, Any]] | None = None,
+    bits: float | None = None,
 ) -> Report:
     """Replaces the model's linear layers and experts with those of :mod:`qkernels.nn`, in place.
 
@@ -73,10 +71,12 @@ def quantize_model(
     From then on, Ctrl-C waits for the last layer.
 
     Args:
-        weight: the weights' format.
+        weight: the weights' format or, with ``bits``, a list of them.
         input: the inputs' format, or None to leave them as floats.
         calibrate: a function that runs the model on your data. It is called once, as ``calibrate(model)``, in
             evaluation mode and without gradients. Under ``torch.distributed``, every rank must call this.
+            With ``rounding``, ``rotate`` or ``bits``, its calls of the model are recorded and made again
+            later. Some then return a placeholder, and if it uses one, it is called a second time.
         smooth: SmoothQuant's alpha, or ``"auto"`` to search it for each layer. Needs ``calibrate``.
         static: fix each input's scale from the data. Needs ``calibrate``, and an input format with one scale
             for the whole tensor.
@@ -88,16 +88,38 @@ def quantize_model(
         fold: share the smoothing factors among the layers that read one input, and fold them into the norm or
             linear layer that feeds them, so that the model can be exported. A layer with no such feeder is
             not smoothed. The first calls that ``calibrate`` makes are repeated, to check each fold.
+        rounding: ``"nearest"``; ``"search"``, which picks each block's scale and zero point for the least
+            error; or ``"gptq"``, which also carries each column's error into the rest, and needs
+            ``calibrate``. With ``smooth`` or ``rotate`` at ``"auto"``, it aims at the float model's output.
+        rotate: the size of a Hadamard rotation of each weight and its input, or ``"auto"`` to choose one, or
+            none, for each layer.
+        overrides: patterns as in ``skip``, each with a dict of ``weight``, ``input``, ``smooth``,
+            ``rounding`` or ``rotate`` for the layers that it matches. The last match wins.
+        bits: the most bits that a quantized weight may take on average, scales and zero points included. Each
+            layer gets the format that harms the model's output least within that.
 
     Returns:
         What was done to each layer, and what was skipped and why. It prints as a table.
     """
     layers.check_model("quantize_model", model)
-    recipe = checked_recipe(weight, input, smooth, static)
-    if fold and recipe.smooth is None:
-        raise ValueError("quantize_model: fold=True needs smooth, an alpha from 0 to 1 or 'auto'")
-    if calibrate is None and needs_data(recipe):
-        asked = "static=True" if static else f"smooth={smooth!r}"
+    request = checked_request(
+        weight,
+        input,
+        smooth=smooth,
+        static=static,
+        simulate=simulate,
+        embedding=embedding,
+        fold=fold,
+        rounding=rounding,
+        rotate=rotate,
+        overrides=overrides,
+        bits=bits,
+    )
+    return fulfil(model, request, calibrate, skip, Store())
+
+
+def _check_calibrate(request: Request, calibrate: object) -> None:
+    if calibrate is None and (asked := next(filter(None, map(data_needed_for, request.recipes)), None)):
         raise ValueError(
             f"quantize_model: {asked} needs calibrate, a function that runs the model on your data"
         )
@@ -106,102 +128,128 @@ def quantize_model(
             f"quantize_model: calibrate is a {type(calibrate).__name__} that cannot be run; it must be a "
             "plain function such as `lambda model: model(batch)`"
         )
-    table_format = None if embedding is None else as_format(embedding)
-    if table_format is not None and simulate:
-        raise ValueError("quantize_model: an embedding cannot be simulated; quantize it after freeze")
-    skip = _checked_skip(model, skip)
-    sites, skipped = found = find_layers(model, skip, tables=table_format is not None, simulate=simulate)
-    before = model_bytes(model)
 
+
+def _check_job(job: Job, request: Request) -> None:
+    for pattern in request.overrides:
+        if not any(layers.matches(name, pattern) for site in job.sites.values() for name in site.names):
+            warnings.warn(
+                f"quantize_model: {pattern!r} in overrides matches no layer to quantize", stacklevel=4
+            )
+    for name, recipe in job.recipes.items():
+        if isinstance(recipe.rotate, int):
+            for weight in allocation.weights_of(job.model.get_submodule(name)):
+                with layers.naming(name):
+                    check_rotation("rotate", recipe.rotate, weight.shape[-1])
+
+
+def _method(job: Job, request: Request) -> AtOnce | Blockwise:
+    """Runs ``calibrate``, and gives ``job`` its formats if they are to be allocated."""
+    is_blockwise = not all(map(is_plain, job.recipes.values()))
+    free = [
+        n for n, site in job.sites.items() if not site.table and "weight" not in request.changes_for(site)
+    ]
+    if request.bits is not None:
+        allocation.spare_bits(job, free, request.formats, request.bits)  # To refuse before any data runs.
+    calls, traces = [], []  # type: ignore[var-annotated]
+    if job.calibrate is not None and (is_blockwise or request.bits is not None):
+        names = [n for n in job.sites if not isinstance(job.model.get_submodule(n), torch.nn.Embedding)]
+        with evaluating(job.model), job.store.running():
+            calls, traces = record(job.model, names, job.calibrate)
+        if not any(trace.reads for trace in traces) and any(map(needs_data, job.recipes.values())):
+            raise ValueError(
+                "quantize_model: calibration never reached any layer; calibrate must call the model"
+            )
+        job = job._replace(calibrate=lambda _: [call() is None for call in calls])
+    if request.bits is not None:
+        groups = (tuple(n for n in group if n in free) for group in groups_of(free, traces))
+        chosen = allocation.allocate(job, list(filter(None, groups)), request.formats, request.bits, calls)
+        job.recipes.update({name: job.recipes[name]._replace(weight=chosen[name]) for name in free})
+    return Blockwise(job, calls, traces) if is_blockwise else AtOnce(job)
+
+
+def _make(method: AtOnce | Blockwise, store: Store) -> dict[str, Made]:
+    made: dict[str, Made] = {}
+    for step in layers.progress(range(len(method.steps)), method.doing, method.unit):
+        names = method.steps[step]
+        with store.loaded(names):
+            if (own := store.saved(names)) is not None:
+                method.resume(step, own)
+            else:
+                own = store.keep(method.quantize(step))
+        made |= own
+    return made
+
+
+def _convert(job: Job, site: Site, made: Made) -> tuple[torch.nn.Module, LayerReport]:
+    module: Any = job.model.get_submodule(site.name)
+    layer, recipe = made.build(), job.recipes[site.name]
+    size, float_size = layer.nbytes, model_bytes(module)
+    count = sum(weight.numel() for weight in allocation.weights_of(module))
+    shares = None if site.table == site.name else site.table
+    if shares is not None:
+        first: Any = job.model.get_submodule(shares)
+        stored.set_weight(layer, first.weight)
+        size, float_size = size - layer.weight.nbytes, float_size - module.weight.nbytes
+    is_untied = site.tied_to and not site.table and layer.weight is not module.weight
+    return layer, LayerReport(
+        name=site.name,
+        weight=recipe.weight,
+        input=None if isinstance(layer, torch.nn.Embedding) else recipe.input,
+        bytes=size,
+        float_bytes=float_size,
+        untied_from=site.tied_to if is_untied else None,
+        shares=shares,
+        weights=count,
+        bits=allocation.stored_bits(module, recipe.weight) / count,
+        **made.outcome._asdict(),
+    )
+
+
+def fulfil(
+    model: torch.nn.Module,
+    request: Request,
+    calibrate: Callable[[Any], object] | None,
+    skip: str | Iterable[str] | None,
+    store: Store,
+) -> Report:
+    """:func:`quantize_model`, for a model whose weights are in ``store``."""
+    _check_calibrate(request, calibrate)
+    has_tables = request.embedding is not None
+    found = find_layers(model, _checked_skip(model, skip), tables=has_tables, simulate=request.simulate)
+    (sites, skipped), before = found, model_bytes(model)
     new = tuple(site.names for site in sites if used_to_stay_float(model.get_submodule(site.name)))
 
     def allow_for_spared() -> None:
         if new:
             model.register_load_state_dict_pre_hook(FloatIfSaved(new))
         if found.spared:
-            hook = QuantizeIfSaved(found.spared, recipe.weight, recipe.input, bool(simulate))
+            hook = QuantizeIfSaved(
+                found.spared, request.recipe.weight, request.recipe.input, request.simulate
+            )
             model.register_load_state_dict_pre_hook(hook)
 
     if not sites:
         allow_for_spared()
         reasons = "".join(f"; {name}: {reason}" for name, reason in list(skipped.items())[:3])
-        warnings.warn(f"quantize_model: no layer was quantized{reasons}", stacklevel=2)
+        warnings.warn(f"quantize_model: no layer was quantized{reasons}", stacklevel=3)
         return Report((), skipped, before, before)
 
-    def recipe_of(site: Site) -> Recipe:
-        if site.table is None or table_format is None:
-            return recipe._replace(smooth=None) if fold else recipe
-        return recipe._replace(weight=table_format, smooth=None)
-
-    linear = {site.name: site for site in sites if is_linear(model.get_submodule(site.name))}
-    replay = Replay(calibrate) if fold and calibrate is not None else None
-    observations = {} if calibrate is None else observe(model, list(linear), replay or calibrate)
-    for name, observation in observations.items():
-        with layers.naming(name):
-            _check_observation(observation, recipe_of(linear[name]) if linear[name].table else recipe)
-    folding = None if replay is None else Folding(model, recipe, replay, observations)
-
-    def tuner(site: Site) -> Tuner:
-        if folding is not None:
-            return Tuner(folding.module(site.name), recipe_of(site), folding.observation(site.name))
-        return Tuner(model.get_submodule(site.name), recipe_of(site), observations.get(site.name))
-
-    # The trials are thrown away and the winners built again: keeping them would hold a second, smaller model.
-    choices = []
-    for site in layers.progress(sites, "Searching" if smooth == "auto" else "Measuring"):
-        with layers.naming(site.name):
-            if site.name in linear:
-                choices.append(tuner(site).choose())
-            else:
-                choices.append((Choice(None), nearest.error(model.get_submodule(site.name), recipe_of(site))))
-
-    rows: dict[int, LayerReport] = {}
+    by_name = {site.name: site for site in sites}
+    job = Job(model, by_name, request.recipes_for(by_name), calibrate, request.simulate, request.fold, store)
+    _check_job(job, request)
+    method = _method(job, request)
+    made, rows = _make(method, store), dict[int, LayerReport]()
 
     def convert(index: int) -> torch.nn.Module:
-        site, (choice, error) = sites[index], choices[index]
-        module: Any = model.get_submodule(site.name)
-        layer: Any
-        input_amax = factors = None
-        if site.name in linear:
-            source = tuner(site)
-            layer, factors = source.build(choice, bool(simulate)), source.factors(choice)
-            input_amax = None if source.observation is None else observations[site.name].amax
-            if folding is not None:
-                choice, factors = (
-                    choice._replace(alpha=folding.alphas.get(site.name)),
-                    folding.columns.get(site.name),
-                )
-        else:
-            layer = nearest.build(module, recipe_of(site))
-        size, float_size = layer.nbytes, model_bytes(module)
-        shares = None if site.table == site.name else site.table
-        if shares is not None:
-            first: Any = model.get_submodule(shares)
-            stored.set_weight(layer, first.weight)
-            size, float_size = size - layer.weight.nbytes, float_size - module.weight.nbytes
-        rows[index] = LayerReport(
-            name=site.name,
-            weight=recipe_of(site).weight,
-            input=None if isinstance(layer, torch.nn.Embedding) else recipe.input,
-            alpha=choice.alpha,
-            clip=choice.clip if static and site.name in linear else None,
-            error=error,
-            bytes=size,
-            float_bytes=float_size,
-            untied_from=site.tied_to
-            if site.tied_to and not site.table and layer.weight is not module.weight
-            else None,
-            input_amax=input_amax,
-            smoothed_amax=input_amax if input_amax is None or factors is None else input_amax / factors,
-            shares=shares,
-        )
-        if folding is not None and len(rows) == len(sites):  # Here, where Ctrl-C still waits.
-            folding.finish()
+        layer, rows[index] = _convert(job, sites[index], made[sites[index].name])
+        if method.folding is not None and len(rows) == len(sites):  # Here, where Ctrl-C still waits.
+            method.folding.finish()
         return layer
 
     remedy = "to finish, call quantize_model again with the same arguments"
     # A second call would calibrate on the outputs of the quantized layers, or miss a tie to one.
-    if needs_data(recipe) or table_format is not None:
+    if any(map(needs_data, request.recipes)) or has_tables or request.bits is not None:
         remedy = "load the float model again, and call quantize_model on that"
     layers.replace_all(model, [site.names for site in sites], convert, remedy)
     allow_for_spared()

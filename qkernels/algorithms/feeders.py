@@ -6,11 +6,10 @@ multiplying its readers' input by the same factors changes no linear layer's inp
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
+from qkernels.algorithms.calls import copied, evaluating
 from qkernels.model import layers, ranks
 from qkernels.nn import inheritance, is_linear, weight_matrix
 
@@ -60,7 +60,7 @@ class Replay:
             nonlocal depth, count, pending
             if depth == 0:
                 count += 1
-                pending = (module, _copied((args, kwargs))) if count <= RECORDED_CALLS else None
+                pending = (module, copied((args, kwargs))) if count <= RECORDED_CALLS else None
             depth += 1
             if module not in seen and pending is not None:
                 self.calls.append(pending)
@@ -80,15 +80,10 @@ class Replay:
     def run(self) -> list[Any]:
         outputs = []
         for module, arguments in self.calls:
-            args, kwargs = _copied(arguments)
+            args, kwargs = copied(arguments)
             with torch.random.fork_rng(devices=[]):  # Each run then draws the same numbers.
                 outputs.append(module(*args, **kwargs))
         return outputs
-
-
-def _copied(arguments: Any) -> Any:
-    """A call may change its arguments, as it does a cache."""
-    return copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, arguments))
 
 
 def _trial_factors(width: int) -> Tensor:
@@ -242,22 +237,10 @@ def _behaviour(model: Module, replay: Replay, links: Iterable[Link]) -> list[Ten
     return [*sketches, *map(_sketch, pytree.tree_leaves(outputs))]
 
 
-@contextmanager
-def _evaluating(model: Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
 def find_links(model: Module, replay: Replay, wanted: Iterable[str]) -> list[Link]:
     """The links that hold on the recorded calls, and have a reader in ``wanted``. It changes nothing."""
     names = set(wanted)
-    with _evaluating(model):
+    with evaluating(model):
         pending = [
             guesses for guesses in _guesses(model, replay) if guesses and names & set(guesses[0].readers)
         ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -60,7 +60,11 @@ class Folding:
     """
 
     def __init__(
-        self, model: Module, recipe: Recipe, replay: Replay, observations: Mapping[str, Observation]
+        self,
+        model: Module,
+        recipes: Mapping[str, Recipe],
+        replay: Replay,
+        observations: Mapping[str, Observation],
     ) -> None:
         self.model, self.observations = model, observations
         self.alphas: dict[str, float] = {}
@@ -75,14 +79,16 @@ class Folding:
             )
         for link in layers.progress(links, "Smoothing", unit="input"):
             with layers.naming(link.readers[0]):
-                self._choose(link, recipe)
+                self._choose(link, recipes)
 
-    def _choose(self, link: Link, recipe: Recipe) -> None:
-        once = recipe._replace(smooth=None)
+    def _choose(self, link: Link, recipes: Mapping[str, Recipe]) -> None:
+        names = [name for name in link.readers if name in self.observations]
+        smooth = next((recipes[name].smooth for name in names if recipes[name].smooth is not None), None)
+        if not all(self.observations[name].reached for name in names):
+            return
         tuners = [
-            _SharedTuner(self.model.get_submodule(name), once, self.observations[name])
-            for name in link.readers
-            if name in self.observations
+            _SharedTuner(self.model.get_submodule(n), recipes[n]._replace(smooth=None), self.observations[n])
+            for n in names
         ]
         input_amax = torch.stack(
             [self.observations[n].amax for n in link.readers if n in self.observations]
@@ -98,7 +104,7 @@ class Folding:
         def factors(alpha: float) -> Tensor:
             return _feeder_factors(feeder, link, input_amax, weight_amax, alpha)
 
-        alpha = min(ALPHAS, key=error) if isinstance(recipe.smooth, str) else recipe.smooth
+        alpha = min(ALPHAS, key=error) if isinstance(smooth, str) else smooth
         if alpha is not None:
             self._rows[link.feeder] = factors(alpha), link.offset
             self.columns.update(dict.fromkeys(link.readers, factors(alpha)[link.channels]))
@@ -137,6 +143,16 @@ class Folding:
         """The named layer's input, as it is once its feeder divides."""
         seen = self.observations[name]
         return seen.divided(self.columns[name]) if name in self.columns else seen
+
+    def unfolded(self, name: str, forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """From the forward of the named layer with its factors, one that fits the model without them."""
+        columns, (rows, _) = self.columns.get(name), self._rows.get(name, (None, None))
+
+        def run(input: Tensor) -> Tensor:
+            y = forward(input if columns is None else input / columns.to(input))
+            return y if rows is None else y * rows.to(y)
+
+        return forward if columns is None and rows is None else run
 
     def finish(self) -> None:
         """Puts the factors into the modules that stay float. Call it once, as the others are replaced."""

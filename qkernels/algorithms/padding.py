@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module, TransformerDecoderLayer, TransformerEncoderLayer
-from torch.utils.hooks import RemovableHandle
 
 _MASKS = ("attention_mask", "src_key_padding_mask", "tgt_key_padding_mask")
 _OTHER_SEQUENCES = ("encoder_hidden_states", "key_value_states")
@@ -36,21 +36,27 @@ def _kept(module: Module, mask: Any, outer: Tensor | None) -> Tensor | None:
 
 
 class Padding:
-    """Follows the masks through a model's calls, until the hooks from :meth:`watch` are removed."""
+    """Follows the masks through a model's calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Module) -> None:
         self._scopes = [_Scope()]
-
-    def watch(self, model: Module) -> Iterator[RemovableHandle]:
+        self._parameters: dict[Module, list[str]] = {}
         for module in model.modules():
             try:
                 names = list(inspect.signature(module.forward).parameters)
             except (TypeError, ValueError):  # A builtin has no signature.
                 continue
             if any(name in names for name in _MASKS) and not isinstance(module, torch.jit.ScriptModule):
+                self._parameters[module] = names
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module, names in self._parameters.items():
                 enter = partial(self._enter, names)
-                yield module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
-                yield module.register_forward_hook(self._leave, always_call=True)
+                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
+                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            yield
 
     def _enter(self, names: list[str], module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given, outer = dict(zip(names, args, strict=False)) | kwargs, self._scopes[-1]

@@ -49,6 +49,19 @@ def _overflows(q: QTensor) -> bool:
     return q.scale.element_size() == 2 and bool(q.scale.isnan().any())
 
 
+def relative_error(difference: Tensor, exact: Tensor, counts: Tensor, shared: bool) -> float:
+    """The root mean square of each row's error relative to its exact output, over all ranks if ``shared``.
+
+    Relative to each row, because a norm follows sooner or later: measured against the whole output, the
+    few huge rows would decide alone.
+    """
+    error, size = (torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64) for rows in (difference, exact))
+    counts = torch.where(size > 0, counts, 0).double()
+    sums = torch.stack([(counts * torch.where(size > 0, error / size, 0).square()).sum(), counts.sum()])
+    squares, rows = (ranks.total(sums) if shared else sums).tolist()
+    return (squares / rows) ** 0.5 if rows else 0.0
+
+
 class Tuner:
     """Builds one layer under any :class:`Choice`, and measures its error."""
 
@@ -76,7 +89,7 @@ class Tuner:
         return quantize(torch.stack([-below, above])[None], self.recipe.input)
 
     def build(self, choice: Choice, simulate: bool = False) -> Linear:
-        weight, input, _, static = self.recipe
+        weight, input, _, static, *_ = self.recipe
         ends = self._input_range(choice) if static else None
         return Linear.from_float(
             self.module,
@@ -115,14 +128,15 @@ class Tuner:
         with torch.autocast(rows.device.type, enabled=False):
             # In slices, so that a 16-bit weight is never held whole in fp32.
             exact = torch.cat([rows @ part.float().t() for part in self.weight.split(512)], dim=1)
-            size = torch.linalg.vector_norm(exact, dim=1, dtype=torch.float64)
 
             def error_of(choice: Choice) -> float:
                 layer = self._trial(choice)
                 if layer is None:
                     overflowed.add(choice)
                     return math.inf
-                return self._error(layer.forward(rows).sub_(exact), size, counts)
+                return relative_error(
+                    layer.forward(rows).sub_(exact), exact, counts, self.observation is not None
+                )
 
             def best_of(choices: Sequence[Choice]) -> Choice:
                 for choice in choices:
@@ -146,15 +160,3 @@ class Tuner:
                 nearby = [round(best.alpha + step, 2) for step in ALPHA_STEPS]
                 best = best_of([Choice(alpha, best.clip) for alpha in nearby if 0 <= alpha <= 1])
         return best, errors[best]
-
-    def _error(self, difference: Tensor, size: Tensor, counts: Tensor) -> float:
-        """The root mean square, over all rows, of each row's error relative to its exact output.
-
-        Relative to each row, because a norm follows sooner or later: measured against the whole output, the
-        few huge rows would decide alone.
-        """
-        relative = torch.linalg.vector_norm(difference, dim=1, dtype=torch.float64) / size
-        counts = torch.where(size > 0, counts, 0).double()
-        sums = torch.stack([(counts * torch.where(size > 0, relative, 0).square()).sum(), counts.sum()])
-        squares, rows = (sums if self.observation is None else ranks.total(sums)).tolist()
-        return (squares / rows) ** 0.5 if rows else 0.0

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
+from qkernels.algorithms.calls import evaluating
 from qkernels.algorithms.padding import Padding
 from qkernels.model import ranks
 from qkernels.nn import weight_matrix
@@ -36,7 +37,8 @@ class _TopRows:
         kept, dropped = order[: self.capacity], order[self.capacity :]
         old, new = kept[kept < held], kept[kept >= held]
         displaced = self.rows[dropped[dropped < held]]
-        self.rows = torch.cat([self.rows[old], rows[new - held].cpu()])
+        taken = rows.index_select(0, (new - held).to(rows.device))
+        self.rows = torch.cat([self.rows.index_select(0, old), taken.cpu()])
         self.keys = keys[torch.cat([old, new])]
         return displaced, dropped[dropped >= held] - held
 
@@ -49,7 +51,8 @@ class Observation:
     values are all kept, each standing for itself, beside a uniform sample that stands for the others.
     """
 
-    def __init__(self, cols: int, dtype: torch.dtype) -> None:
+    def __init__(self, cols: int, dtype: torch.dtype, static: bool = True) -> None:
+        self.static = static  # Whether as_if_unseen will be used. What it needs is the slowest to find.
         self.amax = torch.zeros(cols, dtype=torch.float32, device="cpu")
         # How far each channel reaches below zero, and above it.
         self.reach = self.amax.repeat(2, 1)
@@ -68,17 +71,25 @@ class Observation:
         rows = x.detach().reshape(-1, x.shape[-1])
         self.reached = True
         self._count += len(rows)
-        self.reach = torch.maximum(self.reach, torch.stack([-rows.amin(0), rows.amax(0)]).float().cpu())
-        magnitudes = rows.abs()
-        displaced, ordinary = self._extreme.offer(rows, magnitudes.amax(1).float().cpu())
-        largest, where = magnitudes.max(0, keepdim=True)
-        largest, second = largest[0].float().cpu(), magnitudes.scatter_(0, where, 0).amax(0).float().cpu()
-        self._runner_up = torch.stack([self._runner_up, second, torch.minimum(self.amax, largest)]).amax(0)
+        reach = torch.stack([-rows.amin(0), rows.amax(0)]).float().cpu()
+        self.reach, largest = torch.maximum(self.reach, reach), reach.amax(0).abs()
+        peaks = torch.maximum(rows.amax(1), -rows.amin(1))
+        displaced, ordinary = self._extreme.offer(rows, peaks.float().cpu())
+        if self.static:
+            magnitudes = rows.abs()
+            second = magnitudes.scatter_(0, magnitudes.max(0, keepdim=True)[1], 0).amax(0).float().cpu()
+            self._runner_up = torch.stack([self._runner_up, second, torch.minimum(self.amax, largest)]).amax(
+                0
+            )
         self.amax = torch.maximum(self.amax, largest)
         keys = torch.rand(len(displaced) + len(ordinary), generator=self._generator, device="cpu").float()
         self._random.offer(displaced, keys[: len(displaced)])
         best = keys[len(displaced) :].topk(min(RANDOM_ROWS, len(ordinary)))
-        self._random.offer(rows[ordinary[best.indices]], best.values)
+        self._random.offer(rows.index_select(0, ordinary[best.indices].to(rows.device)), best.values)
+
+    def check_finite(self) -> None:
+        if not bool(self.amax.isfinite().all()):
+            raise ValueError("its input held NaN or Inf during calibration")
 
     def sample(self) -> tuple[Tensor, Tensor]:
         """Rows in fp32, and how many of this process's rows each one stands for."""
@@ -125,27 +136,18 @@ def observe(
     model: torch.nn.Module, names: Sequence[str], calibrate: Callable[[Any], object]
 ) -> dict[str, Observation]:
     """Calls ``calibrate(model)`` once, in evaluation mode and without gradients, and watches these layers."""
-    observations, padding = {}, Padding()
-    hooks: list[RemovableHandle] = []
-    modes = {module: module.training for module in model.modules()}
-    failed = True
+    observations, padding, failed = {}, Padding(model), True
     try:
-        hooks.extend(padding.watch(model))
-        for name in names:
-            layer = model.get_submodule(name)
-            weight = weight_matrix(layer)
-            observations[name] = Observation(weight.shape[1], weight.dtype)
-            record = partial(_record, observations[name], padding)
-            hooks.append(layer.register_forward_pre_hook(record, with_kwargs=True))
-        model.eval()
-        with torch.no_grad():
+        with evaluating(model), padding.watching(), ExitStack() as hooks:
+            for name in names:
+                layer = model.get_submodule(name)
+                weight = weight_matrix(layer)
+                observations[name] = Observation(weight.shape[1], weight.dtype)
+                record = partial(_record, observations[name], padding)
+                hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
             calibrate(model)
         failed = False
     finally:
-        for hook in hooks:
-            hook.remove()
-        for module, training in modes.items():
-            module.training = training
         failed = ranks.anywhere(failed)  # Else the other processes would wait for this one's statistics.
     if failed:
         raise RuntimeError("quantize_model: calibrate raised an exception in another process")

@@ -10,7 +10,7 @@ COMMANDS = {
     "info": "say which binary is loaded, which kernels will run, and why",
     "check": "test every kernel on this machine's devices against the reference",
     "quantize": "quantize a Hugging Face model and save it",
-    "compare": "tabulate a language model's perplexity, size and speed over formats",
+    "compare": "tabulate a language model's or an encoder's accuracy, size and speed over formats",
 }
 
 # What bad arguments, files or installs raise. Anything else is a bug, and keeps its traceback.

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from qkernels.algorithms.driver import DEFAULT_SKIP
+from qkernels.algorithms.recipe import OVERRIDABLE, Request
+from qkernels.algorithms.rounding import ROUNDERS
 from qkernels.formats import Format, as_format
 from qkernels.model import language
 
@@ -26,6 +29,69 @@ def parse_smooth(text: str) -> float | str:
         return text if text == "auto" else float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is neither an alpha from 0 to 1 nor 'auto'") from None
+
+
+def parse_weight(text: str) -> Format | list[Format]:
+    """A format or, for ``bits``, several with ``+`` between them."""
+    formats = [parse_format(name) for name in text.split("+")]
+    return formats if len(formats) > 1 else formats[0]
+
+
+def parse_rotate(text: str) -> int | str:
+    if text != "auto" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a Hadamard size such as 64 nor 'auto'")
+    return text if text == "auto" else int(text)
+
+
+def parse_bits(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of bits such as 4.0") from None
+
+
+_SETTINGS: dict[str, Callable[[str], Any]] = {
+    "weight": parse_format,
+    "input": parse_format,
+    "smooth": parse_smooth,
+    "rounding": str,
+    "rotate": parse_rotate,
+    "bits": parse_bits,
+}
+
+
+def parse_settings(settings: Iterable[str], allowed: Sequence[str], hint: str = "") -> dict[str, Any]:
+    """Each is ``KEY=VALUE``, where ``none`` is None."""
+    parsed = {}
+    for setting in settings:
+        key, has_value, value = setting.partition("=")
+        if key not in allowed or not has_value:
+            raise argparse.ArgumentTypeError(f"{setting!r} is not one of {'=, '.join(allowed)}={hint}")
+        parsed[key] = None if value == "none" else _SETTINGS[key](value)
+    return parsed
+
+
+def overrides(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    parsed: dict[str, dict[str, Any]] = {}
+    for pattern, settings in args.override:
+        parsed.pop(pattern, None)  # The last match wins, so a repeated pattern moves to the end.
+        try:
+            parsed[pattern] = parse_settings(settings.split(","), OVERRIDABLE)
+        except argparse.ArgumentTypeError as error:
+            raise ValueError(f"--override {pattern}: {error}") from None
+    return parsed
+
+
+class _Default(int):
+    """A count that the user did not give."""
+
+
+def calibration_windows(args: argparse.Namespace, requests: Iterable[Request]) -> int:
+    """A Hessian takes more data than maxima do."""
+    is_wanted = any(ROUNDERS[r.rounding].needs_products for request in requests for r in request.recipes)
+    return (
+        16 if is_wanted and isinstance(args.calibration_windows, _Default) else int(args.calibration_windows)
+    )
 
 
 def at_least(least: int) -> Any:
@@ -54,6 +120,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, dtype: str) -> None:
         help="modules to leave in float (default: lm_head, the output embedding by any name)",
     )
     parser.add_argument(
+        "--override",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("PATTERN", "SETTINGS"),
+        help="other settings for some layers, as in: down_proj weight=int8,rotate=none; the last match wins",
+    )
+    parser.add_argument(
         "--window",
         type=at_least(2),
         default=language.WINDOW,
@@ -62,9 +136,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, dtype: str) -> None:
     parser.add_argument(
         "--calibration-windows",
         type=at_least(1),
-        default=4,
+        default=_Default(4),
         metavar="N",
-        help="windows to calibrate on (default: %(default)s)",
+        help="windows to calibrate on (default: 4, or 16 for gptq)",
     )
     parser.add_argument(
         "--dtype",
@@ -88,6 +162,12 @@ def load_tokenizer(name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise FileNotFoundError(f"{name} has no tokenizer files")
     return tokenizer
+
+
+def architecture(config: Any) -> Any:
+    """The class that saved the model or, if transformers has none of that name, the model without a head."""
+    transformers = language.import_transformers()
+    return getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
 
 
 def load_model(cls: Any, args: argparse.Namespace) -> Any:

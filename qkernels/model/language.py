@@ -77,8 +77,9 @@ def calibration(batch: Tensor) -> Callable[[Any], None]:
     """A ``calibrate`` function that runs a model on each window."""
 
     def calibrate(model: Any) -> None:
+        options = {"use_cache": False} if model.can_generate() else {}
         for window in progress(batch, "Calibrating", unit="window"):
-            model(window[None].to(model.device))
+            model(window[None].to(model.device), **options)
 
     return calibrate
 
@@ -102,7 +103,7 @@ class Speed(NamedTuple):
     """Tokens a second."""
 
     prefill: float
-    generation: float
+    generation: float  # 0 for an encoder.
 
 
 def _step(model: Any, tokens: Tensor, cache: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
@@ -115,6 +116,10 @@ def _step(model: Any, tokens: Tensor, cache: dict[str, Any]) -> tuple[Tensor, di
 
 
 def _speed(model: Any, prompt: Tensor, steps: int) -> Speed:
+    if not model.can_generate():
+        return Speed(
+            len(prompt) / timing.timed(partial(model, prompt[None].to(model.device)), model.device)[0], 0
+        )
     prefill, state = timing.timed(partial(_step, model, prompt[None].to(model.device), {}), model.device)
     generation = 0.0
     for _ in range(steps):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def _reduce(tensor: Tensor, operation: str) -> Tensor:
@@ -22,6 +26,15 @@ def largest(tensor: Tensor) -> Tensor:
 
 def total(tensor: Tensor) -> Tensor:
     return _reduce(tensor, "SUM")
+
+
+def gathered(value: T) -> list[T]:
+    """Each process's value, in the order of their ranks."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def anywhere(condition: bool) -> bool:

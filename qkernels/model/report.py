@@ -54,6 +54,11 @@ class LayerReport:
         input_amax: each input channel's largest magnitude in calibration; None if the layer saw no data.
         smoothed_amax: the same after smoothing.
         shares: the earlier layer whose codes this one shares. Only that one counts their bytes.
+        rounding: the one that was used, which ``note`` explains if it is not the one that was asked for.
+        rotate: the size of the layer's rotation, or None.
+        note: what the layer fell back to for want of data, and why.
+        weights: how many it has.
+        bits: what each takes when stored, with its share of the scales and zero points.
     """
 
     name: str
@@ -68,6 +73,11 @@ class LayerReport:
     input_amax: Tensor | None = field(repr=False, compare=False)
     smoothed_amax: Tensor | None = field(repr=False, compare=False)
     shares: str | None = None
+    rounding: str = "nearest"
+    rotate: int | None = None
+    note: str | None = None
+    weights: int = 0
+    bits: float = 0.0
 
 
 def _outlier_ratio(amax: Tensor) -> float:
@@ -99,21 +109,32 @@ class Report:
         """What they held before."""
         return sum(layer.float_bytes for layer in self.layers)
 
+    @property
+    def bits(self) -> float:
+        """The mean of the bits stored for a quantized weight, scales and zero points included."""
+        own = [layer for layer in self.layers if layer.shares is None]
+        count = sum(layer.weights for layer in own)
+        return sum(round(layer.bits * layer.weights) for layer in own) / count if count else 0.0
+
     def summary(self) -> str:
         counts = f"Layers quantized: {len(self.layers)}; skipped: {len(self.skipped)}."
         if not self.layers:
             return counts
         before, after = self.model_float_bytes or self.float_bytes, self.model_bytes or self.bytes
         sizes = f"{before / 1e6:.4g} MB became {after / 1e6:.4g} MB"
-        return f"{counts} {sizes} ({before / after:.2f} times smaller)."
+        is_mixed = len({layer.weight for layer in self.layers}) > 1 and self.bits
+        bits = f" A quantized weight takes {self.bits:.3g} bits on average." if is_mixed else ""
+        return f"{counts}{bits} {sizes} ({before / after:.2f} times smaller)."
 
     def __repr__(self) -> str:
-        rows = [("layer", "weight", "input", "alpha", "clip", "error", "bytes")]
+        rows = [("layer", "weight", "input", "rounding", "rotate", "alpha", "clip", "error", "bytes")]
         rows += [
             (
                 layer.name,
                 format_name(layer.weight),
                 format_name(layer.input),
+                layer.rounding,
+                str(layer.rotate or "-"),
                 "-" if layer.alpha is None else f"{layer.alpha:.2f}",
                 "-" if layer.clip is None else f"{layer.clip:.2f}",
                 f"{layer.error:.2%}" + ("*" if layer.input_amax is None else ""),
@@ -121,11 +142,14 @@ class Report:
             )
             for layer in self.layers
         ]
-        lines = [table(rows, "<<<>>>>")] if self.layers else []
+        if all(layer.rounding == "nearest" and layer.rotate is None for layer in self.layers):
+            rows = [row[:3] + row[5:] for row in rows]  # type: ignore[misc]
+        lines = [table(rows, "<<<<>>>>>" if "rotate" in rows[0] else "<<<>>>>")] if self.layers else []
         if any(layer.input_amax is None for layer in self.layers):
             lines.append(
                 "* Measured on Gaussian noise, or on a table's rows: the layer saw no calibration data."
             )
+        lines += [f"note {layer.name}: {layer.note}" for layer in self.layers if layer.note]
         lines += [
             f"untied {layer.name}: it no longer shares the weight of {layer.untied_from}"
             for layer in self.layers

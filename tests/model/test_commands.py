@@ -11,7 +11,7 @@ import qkernels as qk
 from qkernels.cli import main, side_files
 from qkernels.model import language
 
-from .tiny import run, tokens, transformer
+from .tiny import run, saved, tokens, transformer
 
 ROOT = Path(__file__).parents[2]
 TEXT = "".join(f"Line {index} of a café's ledger, <s> and all.\n" for index in range(30))
@@ -19,19 +19,7 @@ TEXT = "".join(f"Line {index} of a café's ledger, <s> and all.\n" for index in 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A Llama whose tokens are bytes."""
-    pytest.importorskip("transformers")
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    path = tmp_path_factory.mktemp("model")
-    vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    # Its one special token is past the model's vocabulary, so reading it out of the text would be an error.
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(path)
-    transformer("llama").save_pretrained(path)
-    return path
+    return saved(transformer("llama"), tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
@@ -80,6 +68,23 @@ def test_quantize_folds_and_takes_an_embedding(export, folder, text, tmp_path):
     torch.testing.assert_close(run(qk.from_pretrained(out)), run(expected))
 
 
+@pytest.mark.filterwarnings("ignore:.*ignores rotations")
+@pytest.mark.parametrize("formats", ["int4_group", "nvfp4 --input nvfp4 --static"])
+def test_gptq_exports_without_rounding_again(formats, folder, text, tmp_path):
+    options = [
+        *f"--weight {formats} --rounding gptq --smooth auto --fold --rotate 16".split(),
+        "--text",
+        text,
+    ]
+    options += ["--calibration-windows", 4]
+    assert command("quantize", folder, *options, "--out", tmp_path / "own") == 0
+    assert command("quantize", folder, *options, "--out", tmp_path / "export", "--compressed-tensors") == 0
+    own, exported = (qk.from_pretrained(tmp_path / name).model.layers for name in ("own", "export"))
+    for name, layer in own.named_modules():
+        if isinstance(layer, qk.nn.Linear):
+            assert torch.equal(layer.weight.codes(), exported.get_submodule(name).weight.codes())
+
+
 def test_quantize_exports_a_model_without_a_tokenizer(tmp_path):
     transformer("vit").save_pretrained(tmp_path / "vit")
     out = tmp_path / "out"
@@ -122,6 +127,30 @@ def test_compare_measures_each_recipe(folder, text, tmp_path, capsys):
     assert results[0]["perplexity"] == pytest.approx(math.exp(loss), rel=1e-5)
     assert f"{results[2]['perplexity']:.2f}" in capsys.readouterr().out
     assert recipes[0] in (tmp_path / "r.svg").read_text()
+
+
+def test_compare_reports_kl_and_takes_every_setting(folder, text, capsys):
+    recipes = ["int4", "int4+int8,rounding=gptq,smooth=auto,rotate=16,bits=6.0"]
+    options = ["--formats", *recipes, "--override", "o_proj", "weight=fp8", "--no-speed", "--json"]
+    assert command("compare", folder, "--text", text, "--calibration", text, *options) == 0
+    exact, plain, mixed = json.loads(capsys.readouterr().out)["results"]
+    model = transformer("llama")
+    p = model(batch(folder, 8)).logits.log_softmax(-1)
+    qk.quantize_model(model, "int4", overrides={"o_proj": {"weight": "fp8"}})
+    kl = (p.exp() * (p - model(batch(folder, 8)).logits.log_softmax(-1))).sum(-1).mean()
+    assert exact["kl"] == 0 and plain["kl"] == pytest.approx(kl.item(), rel=1e-2)
+    assert mixed["recipe"] == recipes[1] and mixed["bits"] <= 6 and mixed["kl"] < plain["kl"]
+
+
+@pytest.mark.parametrize(("head", "measure"), [(True, "kl"), (False, "error")])
+def test_compare_takes_an_encoder(head, measure, text, tmp_path, capsys):
+    model = transformer("bert")
+    source = saved(model if head else model.bert, tmp_path / "bert", mask_token="#", cls_token="^")
+    options = ["--formats", "int4", "int4,rounding=gptq", "--json", tmp_path / "r.json"]
+    assert command("compare", source, "--text", text, *options) == 0
+    exact, nearest, gptq = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert exact[measure] == 0 < gptq[measure] < nearest[measure]
+    assert "prefill" in capsys.readouterr().out and "generation_speedup" not in gptq
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -175,6 +204,12 @@ def test_unusable_text_is_said_to_be(folder, text, content, message, capsys):
         ("quantize {model} --weight int8 --out {out} --no-vllm", "--compressed-tensors"),
         ("quantize {model} --weight int8 --out {out} --fold", "--smooth"),
         ("quantize {model} --weight e4m3:1:32:fp16:floor:zp --out {out}", "needs an integer"),
+        ("quantize {model} --weight int4 --rounding gptq --out {out}", "need --text"),
+        ("quantize {model} --weight int4+int8 --out {out}", "--bits"),
+        ("quantize {model} --weight int4+int8 --bits 2 --out {out}", "at least"),
+        ("quantize {model} --weight int4 --rotate 128 --out {out}", "128"),
+        ("quantize {model} --weight int4 --rounding search --out {out} --compressed-tensors", "q_proj"),
+        ("quantize {model} --weight int4 --override mlp size=3 --out {out}", "--override mlp"),
         ("quantize {out} --weight int8 --out {out}", "no config.json"),
         ("compare {model} --text {out}", "No such file"),
         ("compare {model} --text {text} --formats int8/int8,static", "int8_tensor"),

@@ -23,6 +23,12 @@ def randn(*shape, seed=1):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
+def correlated(rows, cols, seed=1):
+    """Inputs like a real layer's: a few strong directions, and a few large channels."""
+    mixing = torch.eye(cols) + randn(cols, 8, seed=90) @ randn(8, cols, seed=91) / 3
+    return randn(rows, cols, seed=seed) @ mixing * randn(cols, seed=92).exp() / 4
+
+
 def tokens(batch=2, length=16, seed=1):
     return torch.randint(VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(seed))
 
@@ -62,6 +68,22 @@ def transformer(kind, seed=0, **changes):
     cls = getattr(hf, name)
     torch.manual_seed(seed)
     return cls(cls.config_class(**{**config, **changes})).eval()
+
+
+def saved(model, path, shard="1GB", **special_tokens):
+    """A folder with the model, and a tokenizer whose tokens are bytes."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    # This special token is past the model's vocabulary, so reading it out of the text would be an error.
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", **special_tokens).save_pretrained(
+        path
+    )
+    model.save_pretrained(path, max_shard_size=shard)
+    return path
 
 
 def run(model):

@@ -5,19 +5,22 @@ import math
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from tiny import mlp, randn
+from tiny import correlated, mlp, randn, relative_error, run, saved, transformer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qkernels as qk
+from qkernels import cli
 
 STORE, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 DATA = [randn(100, 40, seed=1), 5 * randn(30, 40, seed=2) ** 3]
+CORRELATED = [correlated(100, 40, seed=1), correlated(120, 40, seed=2).flip(1)]
 
 
 def calibrated(batches, **recipe):
@@ -42,7 +45,44 @@ def check_calibration(alone):
             assert report.layers[0].error == pytest.approx(expected_report.layers[0].error, rel=1e-3)
 
 
+def with_gptq(batches):
+    model = mlp()
+    options = {"rounding": "gptq", "smooth": 0.5, "rotate": "auto", "static": True}
+    qk.quantize_model(model, "int4", "int8_tensor", calibrate=lambda m: [m(x) for x in batches], **options)
+    return model
+
+
+def check_gptq(expected):
+    """Sums in another order may move a code, but every rank must get the same ones."""
+    x = torch.cat(CORRELATED)
+    for batches in ([CORRELATED[RANK]], CORRELATED * RANK):
+        model, both = with_gptq(batches), [None, None]
+        dist.all_gather_object(both, model)
+        assert_same_state(*both)
+        assert relative_error(model(x), expected(x)) < 0.2 * relative_error(mlp()(x), expected(x))
+
+
+def command(source, out):
+    options = f"--weight int4+int8 --bits 6 --rounding gptq --text {source}/text.txt --out {out}"
+    assert cli.main(["quantize", str(source), *options.split()]) == 0
+
+
+def check_the_command(source):
+    out = STORE.with_name("shared")
+    with mock.patch.object(dist, "init_process_group"), mock.patch.object(dist, "destroy_process_group"):
+        command(source, out)
+    dist.barrier()
+    shared, alone = (run(qk.from_pretrained(folder)) for folder in (out, source / "alone"))
+    assert relative_error(shared, run(transformer("llama"))) < 1.2 * relative_error(
+        alone, run(transformer("llama"))
+    )
+
+
 def check_failures_reach_every_rank():
+    with pytest.raises(ValueError, match=r"'0'.*NaN"):
+        with_gptq([DATA[0] * (math.nan if RANK else 1)])
+    with pytest.raises(RuntimeError, match="shapes" if RANK else "another process"):
+        with_gptq([DATA[0], randn(1, 40 + RANK)])
     with pytest.raises(ValueError, match=r"'0'.*NaN"):
         calibrated([DATA[0] * (math.nan if RANK else 1)])
     with pytest.raises(RuntimeError, match="shapes" if RANK else "another process"):
@@ -75,9 +115,15 @@ def shard(model):
 def main():
     torch.set_num_threads(1)
     alone = {smooth: calibrated(DATA, smooth=smooth) for smooth in (0.5, "auto")}
+    gptq, source = with_gptq(CORRELATED), saved(transformer("llama"), STORE.with_name(f"llama{RANK}"))
+    (source / "text.txt").write_text("".join(f"Line {index} of a ledger.\n" for index in range(60)))
+    with mock.patch.object(dist, "is_torchelastic_launched", return_value=False):
+        command(source, source / "alone")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", init_method=STORE.as_uri(), rank=RANK, world_size=2)
     check_calibration(alone)
+    check_gptq(gptq)
+    check_the_command(source)
     check_failures_reach_every_rank()
     check_training(DistributedDataParallel, simulate=True)
     # Frozen codes need no broadcast, and gloo has none for float8.

@@ -1,0 +1,5 @@
+#ifdef __aarch64__
+#include "cpu/simd/neon.h"
+// The primitives come first.
+#include "cpu/rounding/kernels.h"
+#endif
