@@ -24,10 +24,10 @@ CXX_FILES = $(shell find $(wildcard csrc tests examples benchmarks) -type f \
 COMPILE = "$(BIN)/python" setup.py --quiet build_ext --inplace 2>&1 \
 	| sed -uE 's|^(\[[0-9/]+\]) .* -c .*/(csrc/[^ ]+) -o .*|\1 \2|'
 
-.PHONY: help build test test-slow gpu-check gpu-check-wheels checkpoints vllm-check demo lint format dist clean
+.PHONY: help build test test-slow gpu-check gpu-check-wheels checkpoints vllm-check compare-llama-cpp demo lint format dist clean
 
 help: ## list the targets
-	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 12
+	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 20
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv "$(VENV)"
@@ -69,6 +69,7 @@ gpu-check-wheels: ## download to .wheels what gpu-check needs beyond a usual PyT
 
 checkpoints: ## have other tools write the tests' tiny checkpoints again (docs/interop.md)
 	PYTHON="$(PYTHON)" scripts/checkpoints/write.sh
+
 # Its own environment, because it pins other versions than the tests'. It needs no GPU.
 $(VENV)/vllm/.installed: scripts/vllm_check/requirements.txt | $(VENV)/.torch
 	$(PYTHON) -m venv "$(@D)"
@@ -78,6 +79,10 @@ $(VENV)/vllm/.installed: scripts/vllm_check/requirements.txt | $(VENV)/.torch
 
 vllm-check: $(VENV)/.with-models $(VENV)/vllm/.installed ## open exports with vLLM's own loader (docs/export.md)
 	"$(BIN)/python" scripts/vllm_check/check.py "$(VENV)/vllm/bin/python" $(ARGS)
+
+compare-llama-cpp: $(VENV)/.with-models $(VENV)/.tools-llama-cpp ## build llama.cpp, and race whole models (docs/performance.md)
+	PATH="$(BIN):$$PATH" scripts/build-llama-cpp.sh build/llama.cpp
+	"$(BIN)/python" -m benchmarks.llama_cpp $(ARGS)
 
 demo: $(VENV)/.with-models ## quantize GPT-2 to W8A8 and int4_zp; print their perplexity, size and speed
 	@"$(BIN)/python" examples/demo.py $(ARGS)

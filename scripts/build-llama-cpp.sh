@@ -19,5 +19,5 @@ cmake -S $source -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_CU
 cmake --build build --target llama-bench --parallel "$(getconf _NPROCESSORS_ONLN)"
 ln -sfn build/bin bin
 ln -sfn build/bin lib
-c++ -O2 -I$source/include -I$source/ggml/include "$root/benchmarks/llama_cpp/logits.cpp" -o bin/logits \
-  -Llib -lllama -Wl,-rpath,"$PWD/lib"
+c++ -O2 -Wno-deprecated-declarations -I$source/include -I$source/ggml/include "$root/benchmarks/llama_cpp/logits.cpp" \
+  -o bin/logits -Llib -lllama -Wl,-rpath,"$PWD/lib"
