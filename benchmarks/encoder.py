@@ -1,4 +1,4 @@
-"""A sentence encoder in qkernels' W8A8, beside fp32, bf16 and torch's quantize_dynamic, taking turns in one run.
+"""A sentence encoder in W8A8, beside fp32, bf16 and torch's quantize_dynamic, taking turns in one run.
 
 Accuracy is the cosine between each sentence's embedding and the fp32 model's.
 """
@@ -74,9 +74,7 @@ def main() -> None:
             cosine = (calls[name]() * exact).sum(1).mean()
             rows[name] += [f"{len(sentences) / statistics.median(seconds):.0f}", f"{cosine:.4f}"]
     header = ["contender", "batches of 32", "cosine", "one at a time", "cosine"]
-    print(
-        f"torch {torch.__version__}, {qk.info()['cpu_isa']}, {args.threads} threads, {len(sentences)} sentences"
-    )
+    print(f"torch {torch.__version__}, {qk.info()['cpu_isa']}, {args.threads} threads")
     print(f"{table([header, *rows.values()], '<>>>>')}\nSentences a second; more is faster.")
 
 
