@@ -84,6 +84,16 @@ def test_gradients_under_causal_and_a_mask_that_hides_every_key():
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), floats) for y in (out, expected)))
 
 
+def test_second_derivatives():
+    q, k = randn(2, 3, 8).requires_grad_(), randn(1, 5, 8).requires_grad_()
+
+    def second(attend):
+        (first,) = torch.autograd.grad(attend(q, k, k).square().sum(), q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), (q, k))
+
+    torch.testing.assert_close(second(qk.attention), second(reference.attention), atol=1e-4, rtol=1e-4)
+
+
 def test_a_gradient_that_a_scale_would_miss_raises():
     k = qk.quantize(randn(2, 5, 8), "int8", scale=torch.tensor(0.1, requires_grad=True))
     with pytest.raises(RuntimeError, match="requires a gradient"):

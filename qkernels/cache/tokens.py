@@ -22,6 +22,7 @@ from qkernels.tensor_like import name_of, written
 
 # Past this many queries for a head of keys, torch's attention on the values has the use of tensor cores.
 _MOST_GPU_ROWS = 32
+_WIDEST_GPU_HEAD = 1024  # As in csrc/cuda/backend.h.
 _ALL = slice(None)
 _METADATA = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, Tensor.element_size),
@@ -106,7 +107,7 @@ class CachedTokens(Tensor):
         return _on_values(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _on_values(func, args, kwargs or {})
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -144,8 +145,10 @@ def _attention(
     # torch aligns a causal mask to the first key, and the kernel to the last.
     if is_causal and (queries != keys or attn_mask is not None):
         return None
-    if query.is_cuda and (heads * queries > _MOST_GPU_ROWS * key._span.pages[0].shape[1] or dim > 1024):
-        return None
+    if query.is_cuda:
+        kv_heads = key._span.pages[0].shape[1]
+        if heads * queries > _MOST_GPU_ROWS * kv_heads or dim > _WIDEST_GPU_HEAD:
+            return None
     if attn_mask is not None and (attn_mask.dim() != 4 or attn_mask.shape[3] != keys):
         return None
     query = query.to(autocast_dtype(query) or query.dtype)

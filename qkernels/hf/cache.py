@@ -12,6 +12,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
 
 from qkernels.cache import PagedLayer
 from qkernels.formats import Format, as_format
+from qkernels.model.language import check_loading_versions
 from qkernels.tensor_like import warn_caller
 
 
@@ -79,6 +80,7 @@ class QuantizedCache(DynamicCache):  # type: ignore[misc]
     """
 
     def __init__(self, config: PreTrainedConfig, format: Format | str) -> None:
+        check_loading_versions("QuantizedCache")
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(
                 f"QuantizedCache: config is a {type(config).__name__}; it must be the model's config"
@@ -97,7 +99,8 @@ class QuantizedCache(DynamicCache):  # type: ignore[misc]
                 self.layers[index] = QuantizedLayer(format, getattr(layer, "sliding_window", None), in_place)
         if not self._quantized():
             raise ValueError(
-                f"QuantizedCache: {type(config).__name__} has no attention layer that it can hold"
+                f"QuantizedCache: {type(config).__name__} has no attention layer with plain keys and values; "
+                f"its layers need a {' or '.join(sorted({type(layer).__name__ for layer in self.layers}))}"
             )
         others = [x for x in self.layers if isinstance(x, CacheLayerMixin) and type(x) is not QuantizedLayer]
         if others:

@@ -30,7 +30,7 @@ def import_transformers() -> Any:
 
 
 def check_loading_versions(what: str) -> None:
-    """For what hooks into transformers' own loading. All else works from transformers 5.0."""
+    """For what hooks into transformers' loading or its cache. All else works from transformers 5.0."""
     transformers = import_transformers()
     for package, least in ((transformers, "5.21"), (import_module("safetensors"), "0.8")):
         if TorchVersion(package.__version__) < least:

@@ -135,6 +135,28 @@ def test_fused_steps_write_to_it(family, beams):
     assert calls == steps * STEP + 2 * (28 - steps)
 
 
+def test_a_step_refuses_bad_pages_and_writes_nothing():
+    x, angles = randn(2, 1, 64), randn(1, 1, 16)
+    layers = fused(decoder()).model.forward.current_plan().layers.arguments()
+    page = torch.zeros(2, 2, 16, 40, dtype=torch.uint8)
+
+    def step(pages, position=3, format="int8"):
+        key = qk.FORMATS[format].key
+        return OPS.decode_step(
+            x, [x[0, 0]] * 5, 1e-6, *layers, angles, angles, "silu", 1.0, pages, key, position, None
+        )
+
+    for pages in [[], [page], [page, page[:1]], [page, page[:, :1].clone()], [page, page[:, :, :8].clone()]]:
+        with pytest.raises(ValueError, match="decode_step"):
+            step(pages)
+    for change in [{"position": 16}, {"position": -1}, {"format": "int4"}, {"format": "int8_tensor"}]:
+        with pytest.raises(ValueError, match="decode_step"):
+            step([page, page], **change)
+    assert not page.any()
+    step([page, page.clone()])
+    assert page.any()
+
+
 def test_appending_moves_nothing_and_wastes_little():
     cache, token = qk.hf.QuantizedCache(config_with(), "int8"), randn(1, 1, 1, 64)
     layer, places = cache.layers[0], []
