@@ -64,7 +64,8 @@ class GemvRows {
         device_(device),
         groups_(ceil_div(p.n, kLanes)),
         workers_(workers_for(device, p.n * p.k * p.m / 2, groups_)),
-        sums_(arena.take<uint32_t>(p.m * groups_ * kLanes)) {}
+        longest_run_(std::min(groups_, ceil_div(kLongestRange, kLanes * p.w.layout.row_bytes))),
+        sums_(arena.take<uint32_t>(workers_, p.m * longest_run_ * kLanes)) {}
 
   int64_t workers() const { return workers_; }
 
@@ -77,43 +78,43 @@ class GemvRows {
   template <class Multiply>
   void run(RowOrder order, const float* x_multipliers, Multiply multiply) const {
     const int64_t grain = ceil_div(kShortestRange, kLanes * p_.w.layout.row_bytes);
-    const auto walk = [&](int64_t worker, int64_t begin, int64_t end) __attribute__((noinline)) {
-      const int64_t run = end - begin, stride = groups_ * kLanes;
-      const int64_t apart = order == RowOrder::in_order ? 1 : run,
-                    ahead = order == RowOrder::in_order ? kLanes : 1;
+    const auto walk = [&](int64_t worker, int64_t begin, int64_t run) __attribute__((noinline)) {
+      uint32_t* const kept = sums_[worker];
       U sums[kMostGemvRows];
       for (int64_t step = 0; step < run; ++step) {
-        const int64_t first = begin * kLanes + step * ahead;
-        const int64_t count = first + (kLanes - 1) * apart < p_.n ? kLanes : ceil_div(p_.n - first, apart);
+        const int64_t first = begin * kLanes + step;
+        const int64_t count = first + (kLanes - 1) * run < p_.n ? kLanes : ceil_div(p_.n - first, run);
         Epilogue::fetch(p_, (begin + step) * kLanes);
-        multiply(worker, StreamRows{first, apart, count}, sums);
-        for (int64_t i = 0; i < p_.m; ++i) {
-          if (apart == 1) store(sums_ + i * stride + first, sums[i]);
-          for (int r = 0; r < kLanes && apart != 1; ++r) sums_[i * stride + first + r * apart] = sums[i][r];
+        multiply(worker, StreamRows{first, run, count}, sums);
+        for (int64_t i = 0; i < p_.m && run > 1; ++i) {
+          for (int r = 0; r < kLanes; ++r) kept[(i * kLanes + r) * run + step] = sums[i][r];
         }
       }
-      for (int64_t col = begin * kLanes; col < end * kLanes; col += kLanes) {
-        for (int64_t i = 0; i < p_.m; ++i) sums[i] = load<U>(sums_ + i * stride + col);
-        Epilogue(p_, col).write(0, p_.m, sums, x_multipliers, U{});
+      for (int64_t step = 0; step < run; ++step) {
+        for (int64_t i = 0; i < p_.m && run > 1; ++i) sums[i] = load<U>(kept + (i * run + step) * kLanes);
+        Epilogue(p_, (begin + step) * kLanes).write(0, p_.m, sums, x_multipliers, U{});
       }
     };
+    const int64_t row_bytes = p_.w.layout.row_bytes, longest = order == RowOrder::in_order ? 1 : longest_run_;
     parallel_for(device_, workers_, groups_, grain, [&](int64_t worker, int64_t begin, int64_t end) {
-      // Streams a whole number of pages apart compete for the same sets of the cache, which costs a tenth.
-      const int64_t row_bytes = p_.w.layout.row_bytes;
-      if (end - begin > 8 && (end - begin) * row_bytes % 4096 == 0 && row_bytes % 4096 != 0)
-        walk(worker, end - 1, end), --end;
-      walk(worker, begin, end);
+      for (int64_t run; begin < end; begin += run) {
+        run = std::min(longest, end - begin);
+        // Streams a whole number of pages apart compete for the same sets of the cache, which costs a tenth.
+        if (run > 8 && run * row_bytes % 4096 == 0 && row_bytes % 4096 != 0) --run;
+        walk(worker, begin, run);
+      }
     });
   }
 
  private:
   // In bytes. Starting the streams takes as long as reading an eighth of this.
   static constexpr int64_t kShortestRange = 256 << 10;
+  static constexpr int64_t kLongestRange = 4 << 20;  // It bounds the scratch.
 
   const Product& p_;
   const Device& device_;
-  const int64_t groups_, workers_;
-  uint32_t* sums_;
+  const int64_t groups_, workers_, longest_run_;
+  const PerWorker<uint32_t> sums_;
 };
 
 }  // namespace
