@@ -34,10 +34,8 @@ def choose_kernels():
             raise extension.ExtensionError(f"QKERNELS_CUDA=1, but {error}") from error
         return kernels.CpuKernels(), f"the CPU kernels only: {error}"
     summary = f"the CPU and CUDA kernels, for {', '.join(cuda.archs)}, with {cuda.toolkit}"
-    if "sm_90a" in cuda.archs and not kernels.find_cutlass():
-        summary += (
-            "; without the CUTLASS kernels for Hopper (`pip install --no-deps nvidia-cutlass==4.2.0.0`)"
-        )
+    if cuda.cutlass_files and not cuda.cutlass:
+        summary += "; without the CUTLASS kernels (`pip install --no-deps nvidia-cutlass==4.2.0.0`)"
     return cuda, summary
 
 

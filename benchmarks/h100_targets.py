@@ -4,13 +4,16 @@
 
 Each kernel and its baseline are captured in CUDA graphs and replayed in turn, so launch overhead is left out
 and both see the same clocks. The figure is a ratio of median times. Inputs are random, and either far larger
-than the L2 cache or rotated through enough copies to be. Every answer is checked.
+than the L2 cache or, where memory is the limit, rotated through enough copies to be. Every answer is checked.
+
+Products have the layer shapes of 8B and 70B Llamas. The most telling contests come first, and the results
+are saved after each, in case time runs out.
 
 `--rehearse` runs the same code on the CPU at toy sizes. Its figures mean nothing.
 """
 
 import argparse
-import copy
+import itertools
 import json
 import statistics
 import sys
@@ -23,6 +26,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 import qkernels as qk
 from qkernels import timing
@@ -31,6 +35,10 @@ Work = Callable[[], object]
 
 REPLAYS = 7
 ROTATED_BYTES = 256 << 20
+# [n, k] of the attention's query and key projections, and of the MLP's way up and down.
+LLAMA_8B = [(14336, 4096), (4096, 14336), (4096, 4096), (1024, 4096)]
+LLAMA_70B = [(28672, 8192), (8192, 28672), (8192, 8192), (1024, 8192)]
+ROWS = [1, 16, 64, 512, 4096]
 # A scale that depends on the whole tensor cannot be known until all of it has been read once.
 READ_TWICE = {"int8_tensor", "fp8_tensor", "nvfp4"}
 
@@ -102,66 +110,132 @@ def fused(setting: Setting, function: str, format: str) -> Contest:
     return Contest([ours] * 4, [unfused] * 4, close(ours().dequantize(), unfused().dequantize(), 0.05))
 
 
-def square_product(setting: Setting, format: str, size: int) -> Contest:
-    size //= setting.shrink
-    if format == "fp8" and setting.device == "cpu":
-        format = "fp8_tensor"  # On a CPU, torch 2.11's _scaled_mm takes no row scales.
-    x, w = (qk.quantize(setting.randn(size, size), format) for _ in range(2))
-    x_scale, w_scale = x.scale, w.scale.view(1, -1)
+@dataclass(frozen=True)
+class Layer:
+    """A product's shape, with its weight in each form that a contest asks for."""
 
-    def baseline() -> Tensor:
+    setting: Setting
+    m: int
+    n: int
+    k: int
+
+    def x(self) -> Tensor:
+        return self.setting.randn(self.m, self.k)
+
+    def weight(self, format: str) -> qk.QTensor:
+        return qk.quantize(self.setting.randn(self.n, self.k), format)
+
+    def rotation(self, product: Callable[..., Tensor], weight: Any, *more: Tensor) -> list[Work]:
+        """`product(weight, *more)` on enough copies that few rows never find their weight in the cache."""
+        count = min(max(2, ROTATED_BYTES // self.setting.shrink**2 // weight.nbytes), 2 + 4096 // self.m)
+        return [partial(product, *pytree.tree_map(Tensor.clone, (weight, *more))) for _ in range(count)]
+
+
+def by_rows(layer: Layer, format: str) -> Contest:
+    if format == "fp8" and layer.setting.device == "cpu":
+        format = "fp8_tensor"  # On a CPU, torch 2.11's _scaled_mm takes no row scales.
+    x, w = qk.quantize(layer.x(), format), layer.weight(format)
+    # torch._int_mm refuses 16 rows or fewer, so its users pad.
+    codes = F.pad(x.data, (0, 0, 0, 32 - layer.m)) if format == "int8" and layer.m <= 16 else x.data
+
+    def baseline(w: qk.QTensor) -> Tensor:
+        scale = w.scale.view(1, -1)
         if format == "int8":
-            return (torch._int_mm(x.data, w.data.t()) * x_scale * w_scale).to(torch.bfloat16)
+            return (torch._int_mm(codes, w.data.t())[: layer.m] * x.scale * scale).to(torch.bfloat16)
         return torch._scaled_mm(
-            x.data, w.data.t(), x_scale, w_scale, out_dtype=torch.bfloat16, use_fast_accum=False
+            codes, w.data.t(), x.scale, scale, out_dtype=torch.bfloat16, use_fast_accum=False
         )
 
-    return Contest([partial(qk.linear, x, w)] * 4, [baseline] * 4, close(qk.linear(x, w), baseline()))
+    ours = partial(qk.linear, x)
+    return Contest(layer.rotation(ours, w), layer.rotation(baseline, w), close(ours(w), baseline(w)))
 
 
-def few_rows_product(setting: Setting, format: str, rows: int) -> Contest:
-    size = 8192 // setting.shrink
-    x, w = setting.randn(rows, size), qk.quantize(setting.randn(size, size), format)
-    dense = w.dequantize()
-
-    def rotation(function: Callable[..., Tensor], weight: Any) -> list[Work]:
-        count = max(2, ROTATED_BYTES // setting.shrink**2 // weight.nbytes)
-        return [partial(function, x, copy.deepcopy(weight)) for _ in range(count)] * 4
-
-    return Contest(
-        rotation(qk.linear, w), rotation(F.linear, dense), close(qk.linear(x, w), F.linear(x, dense))
-    )
+def by_blocks(layer: Layer) -> Contest:
+    values, w = layer.x(), layer.weight("fp8_block")
+    x = qk.quantize(values, "fp8_group")
+    ours, baseline = partial(qk.linear, x), partial(qk.linear, qk.quantize(values, "fp8"))
+    right = close(ours(w), F.linear(x.dequantize(), w.dequantize()))
+    return Contest(layer.rotation(ours, w), layer.rotation(baseline, layer.weight("fp8")), right)
 
 
-def contests() -> Iterator[tuple[str, str, float, Callable[[Setting], Contest]]]:
-    """Each one's group, name and target. The products come first, in case time runs out."""
-    for format, baseline, target in [("fp8", "_scaled_mm", 1.0), ("int8", "_int_mm and scaling", 1.2)]:
-        for size in (4096, 8192):
-            yield (
-                f"{format} product / {baseline}",
-                f"{size}^3",
-                target,
-                partial(square_product, format=format, size=size),
-            )
-    for format in ("int8", "fp8", "mxfp8", "int4", "nf4", "mxfp4", "nvfp4"):
-        target = 1.6 if qk.FORMATS[format].bits == 8 else 2.5
-        for rows in (1, 4, 8, 16):
-            yield (
-                f"{format} weights / bf16",
-                f"m={rows}",
-                target,
-                partial(few_rows_product, format=format, rows=rows),
-            )
-    for operation in ("quantize", "fake_quantize", "dequantize"):
-        for dtype in (torch.bfloat16, torch.float32):
-            group = f"{operation} {str(dtype).removeprefix('torch.')} / copy"
-            for format in qk.FORMATS:
-                twice = format in READ_TWICE and operation != "dequantize"
-                name = f"{format} (counting two reads)" if twice else format
-                yield group, name, 0.85, partial(cast, operation=operation, format=format, dtype=dtype)
-    for function in ("rms_norm", "layer_norm", "glu"):
-        for format in ("int8", "mxfp8"):
-            yield f"{function} / unfused", format, 2.0, partial(fused, function=function, format=format)
+def weights_only(layer: Layer, format: str) -> Contest:
+    x, w = layer.x(), layer.weight(format)
+    ours, baseline, dense = partial(qk.linear, x), partial(F.linear, x), w.dequantize()
+    return Contest(layer.rotation(ours, w), layer.rotation(baseline, dense), close(ours(w), baseline(dense)))
+
+
+def torchs_int4(layer: Layer) -> Contest:
+    """torch's weight is (code - 8) * scale + offset, with codes from 0 to 15 in a layout of its own."""
+    x, w = layer.x(), layer.weight("int4_zp")
+    codes, scale = w.codes().int() + 8, w.scale.float()
+    terms = torch.stack([scale, -w.zero_point * scale], -1).transpose(0, 1).contiguous().to(torch.bfloat16)
+    if layer.setting.device == "cpu":
+        packed, product = (
+            torch._convert_weight_to_int4pack_for_cpu(codes, 8),
+            torch._weight_int4pack_mm_for_cpu,
+        )
+    else:
+        pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
+        packed, product = torch._convert_weight_to_int4pack(pairs, 8), torch._weight_int4pack_mm
+
+    def baseline(packed: Tensor, terms: Tensor) -> Tensor:
+        return product(x, packed, 128, terms)
+
+    ours = partial(qk.linear, x)
+    right = close(ours(w), baseline(packed, terms))
+    return Contest(layer.rotation(ours, w), layer.rotation(baseline, packed, terms), right)
+
+
+Entry = tuple[str, str, float, Callable[[Setting], Contest]]  # A contest's group, name and target.
+
+
+def on_layer(contest: Callable[[Layer], Contest], m: int, n: int, k: int, setting: Setting) -> Contest:
+    def shrunk(size: int) -> int:
+        return -(-size // (128 * setting.shrink)) * 128
+
+    return contest(Layer(setting, m if m <= 64 else shrunk(m), shrunk(n), shrunk(k)))
+
+
+def products(shapes: list[tuple[int, int]]) -> Iterator[Entry]:
+    def entries(
+        group: str, target: float, contest: Callable[[Layer], Contest], chosen: Callable[[int, int], bool]
+    ) -> Iterator[Entry]:
+        for (n, k), m in itertools.product(shapes, ROWS):
+            if chosen(m, n * k):
+                yield group, f"{m}x{n}x{k}", target, partial(on_layer, contest, m, n, k)
+
+    def streams(m: int, weights: int) -> bool:
+        return m <= 16 and weights // 2 >= 32e6
+
+    w4a16 = partial(weights_only, format="int4_zp")
+    yield from entries("W4A16, 32 MB or more / bf16", 3.0, w4a16, streams)
+    yield from entries("W4A16 / bf16", 0.9, w4a16, lambda m, weights: not streams(m, weights))
+    yield from entries("W4A16 / torch's int4", 1.0, torchs_int4, lambda m, _: m <= 16)
+    yield from entries("FP8 by row / _scaled_mm", 1.0, partial(by_rows, format="fp8"), lambda *_: True)
+    yield from entries("int8 / _int_mm and scaling", 1.2, partial(by_rows, format="int8"), lambda *_: True)
+    yield from entries("block FP8 / FP8 by row", 0.8, by_blocks, lambda m, _: m >= 512)
+
+
+def casts(dtype: torch.dtype) -> Iterator[Entry]:
+    for operation, format in itertools.product(("quantize", "fake_quantize", "dequantize"), qk.FORMATS):
+        group = f"{operation} {str(dtype).removeprefix('torch.')} / copy"
+        twice = format in READ_TWICE and operation != "dequantize"
+        name = f"{format} (counting two reads)" if twice else format
+        yield group, name, 0.9, partial(cast, operation=operation, format=format, dtype=dtype)
+
+
+def contests() -> Iterator[Entry]:
+    yield from products([LLAMA_70B[0], LLAMA_8B[2]])  # The largest layer and a small one.
+    yield from casts(torch.bfloat16)
+    yield from products([*LLAMA_8B[:2], LLAMA_8B[3], *LLAMA_70B[1:]])
+    for format, m in itertools.product(
+        ("int8", "fp8", "mxfp8", "int4_group", "nf4", "mxfp4", "nvfp4"), (1, 16)
+    ):
+        target, contest = 1.6 if qk.FORMATS[format].bits == 8 else 2.5, partial(weights_only, format=format)
+        yield f"{format} weights / bf16", f"{m}x8192x8192", target, partial(on_layer, contest, m, 8192, 8192)
+    for function, format in itertools.product(("rms_norm", "layer_norm", "glu"), ("int8", "mxfp8")):
+        yield f"{function} / unfused", format, 2.0, partial(fused, function=function, format=format)
+    yield from casts(torch.float32)
 
 
 def measure(contest: Contest, device: str) -> dict[str, Any]:
@@ -199,10 +273,15 @@ def main() -> int:
         print(f" {name} {row['score']:.2f}{'*' * (row['score'] < target)}{mark},", end="", flush=True)
         rows.append(row)
         if args.json:
-            args.json.write_text(json.dumps({"card": card, "results": rows}, indent=1))
+            args.json.write_text(
+                json.dumps(
+                    {"card": card, "checked_kernels": qk.info()["checked_kernels"], "results": rows}, indent=1
+                )
+            )
 
     met, wrong = sum(row["score"] >= row["target"] for row in rows), sum(not row["right"] for row in rows)
     print(f"\n{met} of {len(rows)} targets met; {wrong} wrong or failed.")
+    print(f"CUTLASS kernels: {qk.info()['checked_kernels'] or 'none ran'}")
     return int(wrong > 0 or ("H100" in card and met < len(rows)))
 
 

@@ -16,7 +16,10 @@ def cuda_archs() -> str:
     """The GPU architectures built in, separated by commas. Empty in a CPU-only build."""
 
 def has_cutlass() -> bool:
-    """Whether the CUTLASS kernels for Hopper are built in."""
+    """Whether any CUTLASS kernels are built in."""
+
+def checked_kernels() -> str:
+    """A line for each check of a kernel's first use: device index, kernel and verdict, between tabs."""
 
 def dicts_hold(dicts: list[dict[str, Any]], keys: list[str], values: list[Any]) -> bool:
     """Whether each `dicts[i].get(keys[i])` is `values[i]`."""

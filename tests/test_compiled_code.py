@@ -16,8 +16,9 @@ pytestmark = pytest.mark.slow
 # Patterns of mangled names: MathE<n> and ScalesE<n> are the n-th of those enums in product_plan.h, and
 # DecoderILi<n> decodes n bits.
 GEMV, GEMM, GEMM_DECODE = "11gemv_kernel", "11gemm_kernel", "18gemm_decode_kernel"
-MMA_SYNC = f"({GEMV}|{GEMM}|{GEMM_DECODE})"
-CUTLASS, GROUPED = "14cutlass_kernel", "19gemm_grouped_kernel"
+INT4, CUTLASS = "16gemm_int4_kernel", "14cutlass_kernel"
+MMA_SYNC = f"({GEMV}|{GEMM}|{GEMM_DECODE}|{INT4})"
+BESIDE_PRODUCTS = r"\d(gemm_grouped|add_splits|group_tiles|swizzle_scales|transpose_scales)_kernel"
 VECTOR_CASTS = (
     r"\d(cast_flat|cast_tiled|tensor_maxima|dequantize_vectors|fused_one_pass|fused_staged|hadamard_chunks)I"
 )
@@ -66,8 +67,10 @@ class Binary:
 
     def kernels(self, pattern, archs=None):
         """The (arch, name) of each kernel that matches, of which there must be some."""
-        built = {arch for arch, _ in self.stacks if archs is None or arch in archs}
-        if not built or (CUTLASS in pattern and not qk.info()["cutlass"]):
+        # For Blackwell a build may have CUTLASS's kernels alone.
+        family = CUTLASS if CUTLASS in pattern else GEMV
+        built = {arch for arch, name in self.stacks if family in name and (archs is None or arch in archs)}
+        if not built:
             pytest.skip("this build leaves these kernels out")
         found = [(arch, name) for arch, name in self.stacks if arch in built and re.search(pattern, name)]
         assert {arch for arch, _ in found} == built
@@ -102,9 +105,13 @@ def binary():
         (f"{GEMV}.*(MathE0|DecoderILi[48])", None, r"LDG\S*LTC128B\S*\.128"),
         (f"{GEMM_DECODE}.*DecoderILi[48]", None, r"LDG\S*LTC128B\S*\.128"),
         (f"({GEMM}.*MathE0|{GEMM_DECODE})", None, r"LDGSTS\S*\.128"),
-        (f"{GEMM}.*MathE0", None, r"LDSM\.16\.M88\.4"),
-        (f"{CUTLASS}.*S32S8S8", [90], "IGMMA.64x128x32.S8.S8"),
-        (f"{CUTLASS}.*F32E4M3E4M3", [90], "QGMMA.64x128x32.F32.E4M3.E4M3"),
+        (f"({GEMM}.*MathE0|{INT4})", None, r"LDSM\.16\.M88\.4"),
+        (f"{INT4}.*bfloat16", None, r"HMMA\.16816\.F32\.BF16"),
+        (f"{INT4}.*half", None, r"HMMA\.16816\.F32 "),
+        (f"({GEMV}|{INT4}|add_splits)", None, r"STG\S*\.64"),
+        (f"{CUTLASS}.*S32S8S8", [90], "IGMMA.64x(32|128)x32.S8.S8"),
+        (f"{CUTLASS}.*F32E4M3E4M3", [90], "QGMMA.64x(32|128)x32.F32.E4M3.E4M3"),
+        (f"{CUTLASS}.*Dense16", [90], "HGMMA.64x256x16.F32"),
         (CUTLASS, [90], r"UTMALDG\S*MULTICAST"),
         (CUTLASS, [90], "USETMAXREG"),
         (VECTOR_CASTS.replace("dequantize_vectors|", ""), None, r"LDG\S*\.128"),
@@ -121,9 +128,9 @@ def test_instruction_is_there(binary, pattern, archs, instruction):
     [
         ("16attention_splits", None),
         (MMA_SYNC, TUNED),
-        (GROUPED, TUNED),
+        (BESIDE_PRODUCTS, TUNED),
         (VECTOR_CASTS, TUNED),
-        (CUTLASS, [90]),
+        (CUTLASS, [90, 100, 120]),
     ],
 )
 def test_hot_kernels_keep_everything_in_registers(binary, pattern, archs):
@@ -150,3 +157,17 @@ def test_gemv_leaves_issue_slots_free(binary, bits, scales, limit):
     for rows in (32, 64):
         for kernel in binary.kernels(f"{GEMV}.*DecoderILi{bits}.*ScalesE{scales}.*Li{rows}ELb0", [90]):
             assert len(binary.inner_loop(kernel)) / (rows // 8 * 16) <= limit, kernel
+
+
+@pytest.mark.parametrize(("span", "limit"), [(4, 4), (1, 6)])
+def test_4_bit_integers_take_few_instructions(binary, span, limit):
+    """For each byte of codes, with 8 rows and blocks of 128 or of 32. An mma takes 4 bytes from a lane."""
+    for kernel in binary.kernels(f"{INT4}.*Li8ELi{span}E", [90]):
+        loop = binary.inner_loop(kernel)
+        assert len(loop) <= limit * 4 * sum(one.text.startswith("HMMA") for one in loop), kernel
+
+
+def test_block_fp8_scales_each_sum_in_one_instruction(binary):
+    for kernel in binary.kernels(f"{CUTLASS}.*hopper\\d+(Grouped)?Blocks", [90]):
+        names = [one.text.split()[0] for one in binary.inner_loop(kernel)]
+        assert names.count("FFMA") >= 64 > names.count("FMUL") + names.count("FADD"), kernel

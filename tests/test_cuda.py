@@ -138,6 +138,14 @@ def test_bad_ids_give_rows_of_nan(case):
     assert_same_bits(qk.embedding(**case.inputs("cuda")), reference.embedding(**case.inputs()))
 
 
+def test_no_cutlass_kernel_is_switched_off():
+    for case in cases.GPU_PRODUCTS:
+        qk.linear(**case.inputs("cuda"))
+    for case in cases.GPU_GROUPED:
+        qk.grouped_linear(**case.inputs("cuda"))
+    assert set(qk.info()["checked_kernels"].get("cuda:0", {}).values()) <= {"passed"}
+
+
 def test_the_first_call_may_be_inside_a_capture():
     script = """
 import torch, qkernels as qk
@@ -146,6 +154,7 @@ with torch.cuda.graph(graph):
     q = qk.quantize(x, "int8")
     out = qk.linear(q, q)
 graph.replay()
+assert not qk.info()["checked_kernels"]
 q = qk.reference.quantize(x.cpu(), "int8")
 assert torch.equal(out.cpu(), qk.reference.linear(q, q))
 """
@@ -268,7 +277,9 @@ def test_experts_past_2_to_the_31():
     w, x = qk.quantize(tall.view(-1, BAND, 4096), "int8", batched=True), band[:3]
     offsets = torch.zeros(w.shape[0], dtype=torch.int32)
     offsets[-1] = len(x)
-    check_product(qk.grouped_linear(x.cuda(), w, offsets.cuda()), x, reference.quantize(band, "int8"))
+    check_product(
+        qk.grouped_linear(x.cuda(), w, offsets.cuda()), x, reference.quantize(band, "int8"), tensor_cores=True
+    )
 
 
 def test_fused_rows_past_2_to_the_31():

@@ -264,6 +264,14 @@ cpu::Device Call::cpu_device() {
   return {std::max<int64_t>(1, torch::stable::get_num_threads()), parallel, cpu::active_isa()};
 }
 
+void* Call::CudaHost::allocate(int64_t bytes) {
+  return kept_.emplace_back(call_.empty({bytes}, ScalarType::Byte)).mutable_data_ptr();
+}
+
+void Call::CudaHost::warn(const std::string& message) {
+  aoti_torch_warn(call_.op_, __FILE__, __LINE__, message.c_str());
+}
+
 cuda::Device Call::cuda_device() const {
   // Linking libtorch_cuda would stop the module from loading under a CPU-only torch. A CUDA tensor means that
   // torch has loaded it.

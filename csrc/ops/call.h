@@ -132,12 +132,24 @@ class Call {
   void copy_back();
 
  private:
+  class CudaHost final : public cuda::Host {
+   public:
+    explicit CudaHost(const Call& call) : call_(call) {}
+    void* allocate(int64_t bytes) override;
+    void warn(const std::string& message) override;
+
+   private:
+    const Call& call_;
+    std::vector<Tensor> kept_;
+  };
+
   // The scratch is freed once the work is enqueued: torch's allocator reuses it in the same stream's order.
   template <class Problem>
   void launch_on_cuda([[maybe_unused]] const Problem& problem) const {
 #ifdef QK_WITH_CUDA
     const torch::stable::accelerator::DeviceGuard guard(device_index_);
-    const cuda::Device device = cuda_device();
+    CudaHost host(*this);
+    const cuda::Device device = admit(problem, cuda_device(), host);
     const int64_t bytes = scratch_bytes(problem, device);
     if (bytes == 0) return run(problem, device, nullptr);
     run(problem, device, empty({bytes}, ScalarType::Byte).mutable_data_ptr());

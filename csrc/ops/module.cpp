@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "cpu/runtime/backend.h"
+#include "cuda/backend.h"
 
 #ifndef QK_CUDA_ARCHS
 #define QK_CUDA_ARCHS ""
@@ -65,12 +66,21 @@ PyObject* dicts_hold(PyObject*, PyObject* args) {
   return PyBool_FromLong(1);
 }
 
+PyObject* checked_kernels(PyObject*, PyObject*) {
+#ifdef QK_WITH_CUDA
+  return PyUnicode_FromString(qk::cuda::checked_kernels().c_str());
+#else
+  return PyUnicode_FromString("");
+#endif
+}
+
 PyMethodDef methods[] = {
     {"cpu_isa", cpu_isa, METH_NOARGS, "The instruction set that the CPU kernels use."},
     {"cpu_isas", cpu_isas, METH_NOARGS, "The instruction sets that this processor can run, comma-separated."},
     {"set_cpu_isa", set_cpu_isa, METH_VARARGS, "Switches the CPU kernels to one of cpu_isas()."},
     {"cuda_archs", cuda_archs, METH_NOARGS, "The CUDA architectures built in, comma-separated."},
     {"has_cutlass", has_cutlass, METH_NOARGS, "Whether the CUTLASS kernels are built in."},
+    {"checked_kernels", checked_kernels, METH_NOARGS, "The CUDA kernels checked so far, one a line."},
     {"dicts_hold", dicts_hold, METH_VARARGS, "Whether each dicts[i].get(keys[i]) is values[i]."},
     {},
 };

@@ -79,6 +79,14 @@ def run(args: argparse.Namespace) -> int:
                 problem = str(error).strip().partition("\n")[0]
                 failures[backend].append((trial.group, f"{trial.group}, {trial.case}: {problem}"))
 
+    # The right answers of a kernel that took over would hide that the first choice failed.
+    checked = native.info()["checked_kernels"]
+    for backend in backends:
+        for kernel, outcome in checked.get(backend.device, {}).items():
+            done[backend]["CUTLASS kernels"] += 1
+            if outcome != "passed":
+                failures[backend].append(("CUTLASS kernels", f"{kernel} is {outcome}"))
+
     for backend in backends:
         print(backend.name)
         failed = Counter(group for group, _ in failures[backend])

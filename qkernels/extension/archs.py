@@ -46,12 +46,14 @@ def _capability(arch: str) -> int:
     return int(arch.partition("_")[2].rstrip("af"))
 
 
+def _named() -> set[str]:
+    text = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    return _listed("" if text == "native" else text)
+
+
 def choose(toolkit: CudaToolkit) -> list[str]:
     """TORCH_CUDA_ARCH_LIST's architectures; else those of the visible GPUs; else Ampere to Hopper and PTX."""
-    text = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    archs = _listed("" if text == "native" else text)
-    if not archs:
-        archs = _visible(toolkit) if torch.cuda.is_available() else _listed(_WITHOUT_GPU)
+    archs = _named() or (_visible(toolkit) if torch.cuda.is_available() else _listed(_WITHOUT_GPU))
     if unknown := sorted(arch for arch in archs if _capability(arch) not in toolkit.capabilities):
         raise ExtensionError(
             f"{toolkit} cannot compile for {', '.join(unknown)}; change TORCH_CUDA_ARCH_LIST or CUDA_HOME"
@@ -59,6 +61,13 @@ def choose(toolkit: CudaToolkit) -> list[str]:
     # sm_90a runs on exactly the cards that sm_90 does, and adds wgmma.
     archs = {"sm_90a" if arch == "sm_90" else arch for arch in archs}
     return sorted(archs, key=lambda arch: (arch.startswith("compute"), _capability(arch), arch))
+
+
+def cards(toolkit: CudaToolkit) -> set[int]:
+    """The compute capabilities that a build is meant for. One for no card in particular is meant for all."""
+    if _named() or torch.cuda.is_available():
+        return {_capability(arch) for arch in choose(toolkit) if arch.startswith("sm")}
+    return set(toolkit.capabilities)
 
 
 def gencode_flags(archs: list[str]) -> list[str]:

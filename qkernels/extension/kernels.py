@@ -19,6 +19,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 IS_CHECKOUT = (PACKAGE.parent / "csrc").is_dir() and not (PACKAGE / "csrc").is_dir()
 # A wheel carries the sources inside the package.
 CSRC = (PACKAGE.parent if IS_CHECKOUT else PACKAGE) / "csrc"
+_CUTLASS_FILES = "*_sm*a.cu"
 
 _COMMON_FLAGS = [
     "-O3",
@@ -89,9 +90,15 @@ class CudaKernels(CpuKernels, CudaModule):
         return archs.choose(self.toolkit)
 
     @cached_property
+    def cutlass_files(self) -> list[Path]:
+        """The files that suit this build, if CUTLASS is there. Each is named after its architecture."""
+        endings = tuple(f"_sm{card}a.cu" for card in archs.cards(self.toolkit))
+        return sorted(file for file in CSRC.rglob(_CUTLASS_FILES) if file.name.endswith(endings))
+
+    @cached_property
     def cutlass(self) -> Path | None:
-        """CUTLASS's headers, if the Hopper kernels that use them are to be built."""
-        return find_cutlass() if "sm_90a" in self.archs and any(CSRC.rglob("*_sm90a.cu")) else None
+        """CUTLASS's headers, if kernels that use them are to be built."""
+        return find_cutlass() if self.cutlass_files else None
 
     def assert_compatible(self) -> None:
         if self.toolkit.version < OLDEST_CUDA:
@@ -100,9 +107,9 @@ class CudaKernels(CpuKernels, CudaModule):
             )
 
     def sources_files(self) -> list[str]:
-        cuda = [str(file) for file in CSRC.rglob("*.cu") if self.cutlass or not file.stem.endswith("_sm90a")]
+        own = sorted(file for file in CSRC.rglob("*.cu") if not file.match(_CUTLASS_FILES))
         # The slowest files start first.
-        return sorted(cuda, key=lambda file: (not file.endswith("_sm90a.cu"), file)) + super().sources_files()
+        return [*map(str, (self.cutlass_files if self.cutlass else []) + own), *super().sources_files()]
 
     def include_dirs(self) -> list[str]:
         return super().include_dirs() + ([str(self.cutlass)] if self.cutlass else [])

@@ -94,10 +94,17 @@ def info() -> dict[str, Any]:
     """Which binary is loaded, which kernels it holds, and why, if it is not the prebuilt one.
 
     `origin` is "prebuilt" or "jit". If nothing could be loaded it is None, and `error` gives the causes.
+    `checked_kernels` has, for each GPU, the CUTLASS kernels that this process has checked on their first use:
+    "passed", or "switched off: " and why.
     """
 
     def names(text: str) -> list[str]:
         return text.split(",") if text else []
+
+    checked: dict[str, dict[str, str]] = {}
+    for line in module.checked_kernels().splitlines() if module else ():
+        device, kernel, verdict = line.split("\t", 2)
+        checked.setdefault(f"cuda:{device}", {})[kernel] = verdict
 
     return {
         "version": sys.modules["qkernels"].__version__,
@@ -108,6 +115,7 @@ def info() -> dict[str, Any]:
         "cpu_isas": names(module.cpu_isas()) if module else [],
         "cuda_archs": names(module.cuda_archs()) if module else [],
         "cutlass": bool(module and module.has_cutlass()),
+        "checked_kernels": checked,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "torch_cuda": torch.version.cuda,

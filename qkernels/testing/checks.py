@@ -20,6 +20,8 @@ from qkernels.reference.products import ACTIVATIONS, group_rows, is_exact_int8
 from qkernels.reference.scales import LEAST_SCALES, Blocks, zero_points
 from qkernels.testing.cases.inputs import INTEGERS_OF_SIZE, Inputs
 
+LEAST_NORMAL_CODES = {"e4m3": 0x08, "e5m2": 0x04}
+
 
 def assert_equal(actual: object, expected: object, what: str) -> None:
     if actual != expected:
@@ -58,6 +60,13 @@ def assert_between(actual: Tensor, low: Tensor, high: Tensor, what: str = "value
     assert_none(~right, what, got=actual, low=low, high=high)
 
 
+def _aligned_sizes(q: QTensor) -> Tensor:
+    """Magnitudes as FP8 tensor cores align them: a subnormal code counts as the least normal one."""
+    sizes, least = q.data.view(torch.uint8) & 0x7F, LEAST_NORMAL_CODES[q.format.element]
+    raised = torch.where(sizes == 0, sizes, sizes.clamp(min=least)).view(q.data.dtype)
+    return reference.dequantize(q._with_parts((raised, *q.parts[1:]), q.shape), torch.float32).double().abs()
+
+
 def check_product(
     out: Tensor,
     x: Tensor | QTensor,
@@ -85,8 +94,16 @@ def check_product(
     else:
         a, b = (reference.dequantize(v, torch.float32) if isinstance(v, QTensor) else v for v in (x, w))
         a, b = a[rows].double(), b.double()
-        c = (w.shape[1] + 4) * 2.0**-23 + (2.0**-7 if tensor_cores else 0)
-        exact, slack = a @ b.T, c * (a.abs() @ b.abs().T)
+        c, sizes = (w.shape[1] + 4) * 2.0**-23, (a.abs(), b.abs())
+        if (
+            tensor_cores
+            and isinstance(x, QTensor)
+            and x.format.element == w.format.element in LEAST_NORMAL_CODES
+        ):
+            c, sizes = c + 2.0**-6 + 2.0**-10, (_aligned_sizes(x)[rows], _aligned_sizes(w))
+        elif tensor_cores:
+            c += 2.0**-7
+        exact, slack = a @ b.T, c * (sizes[0] @ sizes[1].T)
         if bias is not None:
             exact = exact + bias.double()
             slack = slack + 2.0**-23 * exact.abs()

@@ -119,3 +119,4 @@ def trials(gpu: bool) -> Iterator[Trial]:
             yield trial._replace(gpu_only=True)
         products = [case for case in cases.PRODUCTS if case.values == "codes"]
         yield from _products("linear", [*products, *cases.LARGE_PRODUCTS, *cases.GPU_PRODUCTS], gpu_only=True)
+        yield from _products("grouped_linear", cases.GPU_GROUPED, gpu_only=True)

@@ -4,11 +4,11 @@ import math
 
 from .program import Program, unwritten
 
-KERNELS = ["gemm", "gemm_decode", "gemm_grouped", "gemv", "pack", "product"]
 SOURCES = [
-    *(f"csrc/cuda/gemm/{name}.cu" for name in KERNELS),
+    "csrc/cuda/gemm/*.cu",
     "csrc/cuda/gemm/product_plan.cpp",
     "tests/emulator/problems/product.cu",
+    "tests/emulator/problems/stand_in.cu",
 ]
 
 
@@ -16,11 +16,11 @@ def build():
     return Program("products", SOURCES)
 
 
-def linear(program, gpu, x, w, bias=None, activation=None, out_dtype=None):
+def linear(program, gpu, x, w, bias=None, activation=None, out_dtype=None, **options):
     """The result, and the plan that gave it."""
     out = unwritten((*x.shape[:-1], w.shape[0]), out_dtype or x.dtype)
-    m = math.prod(x.shape[:-1])
-    return out, program.run("product", gpu, m=m, x=x, w=w, bias=bias, activation=activation, out=out)
+    arguments = {"m": math.prod(x.shape[:-1]), "bias": bias, "activation": activation, **options}
+    return out, program.run("product", gpu, x=x, w=w, out=out, **arguments)
 
 
 def grouped_linear(program, gpu, x, w, offsets, out_dtype=None, **arguments):

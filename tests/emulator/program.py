@@ -63,6 +63,8 @@ class Gpu:
     multiprocessors: int = 2
     seed: int = 1
     last_blocks: int = 0  # Unless 0, only so many blocks run, from the end of each grid.
+    serial: int = 0  # Another number is another card of the same kind.
+    capturing: bool = False  # Whether the stream is being captured in a graph.
 
     def __str__(self):
         return f"sm_{self.capability}"

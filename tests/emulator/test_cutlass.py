@@ -10,7 +10,7 @@ from qkernels.extension.kernels import find_cutlass
 from qkernels.testing import checks
 from qkernels.testing.cases import ProductCase
 
-from .program import Gpu, Program, unwritten
+from .program import Gpu, Program, layout, unwritten
 
 pytestmark = pytest.mark.slow
 
@@ -32,14 +32,22 @@ def program():
 
 def test_fragment_layouts_agree_with_cutlass(program):
     agreeing = program.run("layouts")
-    for name, k in {"int8": 32, "e4m3": 32, "e5m2": 32, "bfloat": 16}.items():
+    for name, k in {"int8": 32, "e4m3": 32, "e5m2": 32, "bfloat": 16, "half": 16}.items():
         assert [agreeing[f"{name}.{matrix}"] for matrix in "abc"] == [16 * k, 8 * k, 16 * 8]
     assert agreeing["ldmatrix"] == 4 * 8 * 128
 
 
-def check(program, inputs):
+@pytest.mark.parametrize("shape", [(1, 32), (128, 128), (301, 608)])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_swizzled_scales_lie_where_cutlass_looks(program, format, shape):
+    format = qk.FORMATS[format]
+    found = program.run("swizzle", q=layout(format, shape))
+    assert (found["same"], found["bytes"]) == (math.prod(shape) // format.block[1], found["their_bytes"])
+
+
+def check(program, inputs, out_dtype=None):
     x, w = inputs["x"], inputs["w"]
-    out = unwritten((x.shape[0], w.shape[0]), OUT_DTYPES[w.format.element])
+    out = unwritten((x.shape[0], w.shape[0]), out_dtype or OUT_DTYPES[w.format.element])
     inputs = inputs | {"out_dtype": out.dtype}
     assert program.run("cutlass", H100, m=x.shape[0], out=out, **inputs)["workspace"] == 0
     checks.check_product(out, **inputs)  # The host adds in fp32, so the CPU's tighter bound applies.
@@ -52,6 +60,13 @@ def test_arguments_describe_the_product(program, format, x, w, activation):
     dtype = OUT_DTYPES[qk.FORMATS[format].element]
     case = ProductCase(format + x, format + w, (131, 24, 48), dtype, "codes", bool(activation), activation)
     check(program, case.inputs())
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_one_kernel_writes_fp16_too(program, bias):
+    check(
+        program, ProductCase("int8", "int8", (131, 24, 48), torch.float16, bias=bias).inputs(), torch.float16
+    )
 
 
 def test_without_a_bias_zeros_keep_their_sign(program):
@@ -82,4 +97,4 @@ def test_schedule(program, format, m, n, band):
     tiles = 2 * math.ceil(m / 256) * math.ceil(n / 128)  # Padded to whole clusters, and no further.
     assert (schedule["band"], schedule["tiles"], schedule["blocks"]) == (band, tiles, min(tiles, 132))
     assert schedule["stages"] >= 5
-    assert schedule.get("short_sum") == (64 if format == "fp8" else None)
+    assert schedule.get("short_sum") == (128 if format == "fp8" else None)

@@ -111,4 +111,4 @@ def test_grouped_product(product_program):
     out, offsets = unwritten((2, 8), torch.bfloat16), torch.tensor([ROWS], dtype=torch.int32)
     arguments = {"x": tail(inputs["x"]), "w": inputs["w"], "out": tail(out), "offsets": offsets}
     product_program.run("grouped", Gpu(last_blocks=3), m=ROWS, groups=1, **arguments)
-    check_product(out, **inputs)
+    check_product(out, **inputs, tensor_cores=True)

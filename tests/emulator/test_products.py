@@ -55,41 +55,74 @@ def test_larger_shared_cases(program, case):
 
 # ---- Every compiled kernel, on shapes with ragged edges that wrap its pipeline
 
-DECODED = ["int4", "nf4", "nvfp4", "mxfp4", "int8", "mxfp8", "fp8_block", "mxfp6", "int4_zp", "int8_group"]
+DECODED = ["nf4", "nvfp4", "mxfp4", "int8", "mxfp8", "fp8_block", "mxfp6", "int8_group", "nf4_2x32_fp16"]
+HEAVY = ["mxfp6", "nf4_2x32_fp16"]  # Their decoders leave no registers for fp16 x or the large tile.
 DIRECT = {"int8": "int8", "fp8": "e4m3", "fp8_e5m2": "e5m2"}
+INT4 = ["int4", "int4_zp", "int4_group", "int4_1x32_bf16_zp", "int4_rows", "int4_2x64_zp"]
 ONE_MULTIPROCESSOR = Gpu(89, 89, multiprocessors=1)  # Any grid fills it, so tiles are as large as m allows.
 
 
 def kernels():
-    for large, m in [(0, 7), (1, 27)]:
+    for rows, m in [(8, 7), (16, 13)]:
         for w, dtype in itertools.product(DECODED, [BF16, F16]):
-            if (w, dtype) != ("mxfp6", F16):
-                yield ProductCase("float", w, (m, 70, 1184), dtype), ("gemv", "decode", large)
+            if dtype == BF16 or w not in HEAVY:
+                yield ProductCase("float", w, (m, 70, 1184), dtype), ("gemv", "decode", rows)
         for format, name in DIRECT.items():
-            yield ProductCase(format, format, (m, 70, 1104)), ("gemv", name, large)
-        yield ProductCase("float", "int4_1x7", (m, 70, 300), BF16), ("gemv", "bfloat", large)
-    for large, m in [(0, 59), (1, 131)]:
+            yield ProductCase(format, format, (m, 70, 1104)), ("gemv", name, rows)
+        yield ProductCase("float", "int4_1x7", (m, 70, 300), BF16), ("gemv", "bfloat", rows)
+    for rows, m in [(64, 59), (128, 131)]:
         for w in DECODED:
-            yield (
-                ProductCase("float", w, (m, 140 + 130 * large, 288), BF16),
-                ("gemm", "decode", large and w != "mxfp6"),
-            )
+            case = ProductCase("float", w, (m, 10 + 2 * rows, 288), BF16)
+            yield case, ("gemm", "decode", 64 if w in HEAVY else rows)
         for format, name in DIRECT.items():
-            yield ProductCase(format, format, (m, 135, 592 - 256 * large)), ("gemm", name, large)
-        yield ProductCase("fp8_group", "fp8_block", (m, 135, 592)), ("gemm", "e4m3_blocks", large)
-        yield ProductCase("float", "int8_3x5", (m, 135, 200), BF16), ("gemm", "bfloat", large)
+            yield ProductCase(format, format, (m, 135, 592)), ("gemm", name, rows)
+        yield ProductCase("fp8_group", "fp8_block", (m, 135, 592)), ("gemm", "e4m3_blocks", rows)
+        yield ProductCase("float", "int8_3x5", (m, 135, 200), BF16), ("gemm", "bfloat", rows)
+    formats = itertools.cycle(INT4[2:])
+    for (rows, m), dtype in itertools.product([(8, 7), (16, 13), (32, 27), (64, 70)], [BF16, F16]):
+        for w in ("int4_zp", next(formats), next(formats)):
+            yield ProductCase("float", w, (m, 134, 672), dtype), ("gemm", "int4", rows)
     # Two packed rows for each of x, one block scale against a row's, and more than one band of tiles.
-    yield ProductCase("float", "int4", (13, 40, 256), F32), ("gemv", "decode", 1)
-    yield ProductCase("float", "nvfp4", (75, 40, 160), F16), ("gemm", "decode", 1)
-    yield ProductCase("fp8", "e4m3_1x256", (40, 70, 400)), ("gemm", "e4m3_blocks", 0)
-    yield ProductCase("int8", "int8", (1100, 130, 16)), ("gemm", "int8", 1)
+    yield ProductCase("float", "nf4", (7, 40, 256), F32), ("gemv", "decode", 16)
+    yield ProductCase("float", "int4", (13, 40, 256), F32), ("gemm", "int4", 32)
+    yield ProductCase("float", "nvfp4", (75, 40, 160), F16), ("gemm", "decode", 128)
+    yield ProductCase("fp8", "e4m3_1x256", (40, 70, 400)), ("gemm", "e4m3_blocks", 64)
+    yield ProductCase("int8", "int8", (1100, 130, 16)), ("gemm", "int8", 128)
 
 
 @pytest.mark.parametrize(("case", "kernel"), list(kernels()), ids=str)
 def test_every_kernel(program, case, kernel):
     inputs = dataclasses.replace(case, values="codes", bias=True, out_dtype=F32).inputs()
     plan = check(program, ONE_MULTIPROCESSOR, inputs)
-    assert (plan["kernel"], plan["math"], plan["large"]) == kernel
+    assert (plan["kernel"], plan["math"], plan["rows"]) == kernel
+
+
+@pytest.mark.parametrize("m", [3, 12, 40])
+@pytest.mark.parametrize(
+    ("x", "w", "dtype"),
+    [("float", w, BF16) for w in ("int4_zp", "int4_2x64_zp", "int4_rows", "nvfp4", "int8_group", "int8_3x5")]
+    + [("float", "int4", F32), ("float", "nf4", F16), ("int8", "int8", F16), ("fp8", "fp8", F32)]
+    + [("fp8_group", "fp8_block", BF16)],
+    ids=str,
+)
+def test_k_split_among_blocks(program, x, w, dtype, m):
+    """The last stretch is short, and the order in which blocks run changes no bit."""
+    inputs = ProductCase(x, w, (m, 37, 864), dtype, "signed", bias=True, activation="relu").inputs()
+    (out, plan), (again, _) = (linear(program, Gpu(89, 89, 16, seed), **inputs) for seed in (1, 2))
+    assert plan["splits"] > 1
+    checks.check_product(out, **inputs, tensor_cores=True)
+    checks.assert_same_bits(again, out)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_every_4_bit_code_is_exact_under_every_zero_point(program, dtype):
+    codes, zero_points = torch.arange(32) % 16 - 8, torch.arange(-128, 128)[:, None]
+    scales = torch.rand(256, 1, generator=torch.Generator().manual_seed(0))
+    format = qk.Format("int4", zero_point=True)
+    w = qk.QTensor.from_codes(codes.expand(256, 32).char(), scales, format, zero_point=zero_points.char())
+    out, plan = linear(program, HOPPER, torch.eye(32, dtype=dtype), w, out_dtype=F32)
+    assert (plan["math"], plan["x"]) == ("int4", "none")
+    assert torch.equal(out, ((codes - zero_points) * scales).T)
 
 
 @pytest.mark.parametrize("m", [3, 40])
@@ -100,7 +133,7 @@ def test_each_weight_alone(program, w, m):
     expected = qk.reference.dequantize(weights, F32).T
     for columns in torch.randperm(288, generator=torch.Generator().manual_seed(m))[:120].view(-1, m)[:8]:
         out, _ = linear(program, HOPPER, torch.eye(288, dtype=BF16)[columns], weights, out_dtype=F32)
-        rounds = weights.format.scale in ("fp32", "fp16") and weights.scale.shape[1] > 1
+        rounds = weights.format.scale in ("fp32", "fp16") and weights.scale.shape[1] > 1 and "int4" not in w
         tolerance = 2**-7 if w == "nf4" else 2**-8 + 2**-13 if rounds else 2**-23
         torch.testing.assert_close(out, expected[columns], rtol=tolerance, atol=0)
 
@@ -113,7 +146,7 @@ def test_a_code_equal_to_its_zero_point_is_exactly_zero(program, w, m):
     inputs["w"].zero_point.fill_(7)
     inputs["w"].data.fill_(7 if inputs["w"].format.bits == 8 else 0x77)
     out, plan = linear(program, HOPPER, **inputs)
-    assert plan["math"] == "decode" and not out.any()
+    assert plan["math"] in ("decode", "int4") and not out.any()
 
 
 # ---- The ends of the arithmetic
@@ -194,13 +227,36 @@ def test_nan_and_inf_codes(program, x, w, gpu, m):
     check(program, gpu, inputs)
 
 
+def fp8_error(program, gpu, x, w):
+    """Checks the bound, and returns the error as a share of the sum of the terms' magnitudes."""
+    x, w = (qk.reference.quantize(v, "fp8", scale=1.0) for v in (x, w))
+    out, plan = linear(program, gpu, x, w)
+    assert plan["math"] == "e4m3"
+    checks.check_product(out, x, w, tensor_cores=True)
+    return 1 - (out / qk.reference.linear(x, w)).min().item()
+
+
+@pytest.mark.parametrize("gpu", [ADA, HOPPER], ids=str)
+def test_fp8_sums_come_close_to_their_bound(program, gpu):
+    """One large term, then 127 that are just too small to count beside it."""
+    x, w = torch.full((40, 512), 2.75), torch.full((3, 512), 2.75)
+    x[:, ::128] = w[:, ::128] = 256
+    assert 0.9 * 2**-6 < fp8_error(program, gpu, x, w) < 2**-6
+
+
 @pytest.mark.parametrize("m", ROWS)
-def test_fp8_sums_lose_less_than_their_bound(program, m):
-    """One large term, then many that an FP8 tensor core would drop beside it."""
-    x = torch.full((m, 512), 2.75)
-    x[:, 0] = 256
-    x, w = (qk.reference.quantize(v, "fp8", scale=1.0) for v in (x, x[:3]))
-    assert check(program, ADA, {"x": x, "w": w})["math"] == "e4m3"
+@pytest.mark.parametrize("gpu", [ADA, HOPPER, Gpu(120, 120)], ids=str)
+def test_fp8_tensor_cores_align_a_subnormal_as_a_normal(program, gpu, m):
+    """So a bound must count subnormal codes as larger than they are."""
+    x, w = torch.full((m, 128), 1.875 * 2**-6), torch.full((3, 128), 2.0**-6)
+    x[:, ::32], w[:, ::32] = 2**-9, 256
+    error = fp8_error(program, gpu, x, w) * 2**7
+    assert error == 0 if gpu.arch == 120 else error > 1
+    if (gpu, m) == (
+        HOPPER,
+        40,
+    ):  # Terms are in the order of k, as in wgmma. MMA-Sim's rule gives this figure.
+        assert error == pytest.approx(3.5, abs=0.05)
 
 
 @pytest.mark.parametrize("m", [2, 33])
@@ -224,11 +280,7 @@ def test_int32_output_rounds_and_saturates(program, m):
 
 GEMM = "csrc/cuda/gemm/gemm.cu"
 BUGS = {
-    "fragment": (
-        GEMM,
-        "vector_index(row, i % 2 * 2 + lane / 16)",
-        "vector_index(row, i % 2 + lane / 16 * 2)",
-    ),
+    "fragment": (GEMM, "swizzled(row, i % 2 * 2 + lane / 16)", "swizzled(row, i % 2 + lane / 16 * 2)"),
     "barrier": (GEMM, "__syncthreads();  // This step has arrived", "// This step has arrived"),
     "wait": (GEMM, "ptx::wait_copies<kStages - 2>();", ""),
     "short_wait": (GEMM, "wait_copies<kStages - 2>", "wait_copies<kStages - 1>"),
@@ -239,6 +291,6 @@ BUGS = {
 @pytest.mark.parametrize("bug", BUGS)
 def test_planted_bug_is_caught(program, bug):
     inputs = ProductCase("int8", "int8", (40, 70, 592)).inputs()
-    assert check(program, ADA, inputs)["kernel"] == "gemm"
+    assert check(program, ONE_MULTIPROCESSOR, inputs)["kernel"] == "gemm"
     with program.with_bug(bug, *BUGS[bug]) as broken, pytest.raises(AssertionError, match="wrong, first"):
-        check(broken, ADA, inputs)
+        check(broken, ONE_MULTIPROCESSOR, inputs)

@@ -89,23 +89,43 @@ def test_which_code_a_card_runs():
     assert {card: archs.code_for(card, built) for card in expected} == expected
 
 
-def test_only_hopper_files_are_retargeted():
-    flags = ["nvcc", "-gencode=arch=compute_80,code=sm_80", "-c", "-c"]
+def test_only_files_named_after_a_target_are_retargeted(tmp_path):
+    flags, source = (
+        ["nvcc", "-gencode=arch=compute_80,code=sm_80", "-fmad=false", "-c"],
+        tmp_path / "a_sm90a.cu",
+    )
     assert retarget([*flags, "a.cu"]) == [*flags, "a.cu"]
-    hopper = ["nvcc", "-c", "-c", "a_sm90a.cu", "-gencode=arch=compute_90a,code=sm_90a"]
-    assert retarget([*flags, "a_sm90a.cu"]) == hopper
+    hopper = "-gencode=arch=compute_90a,code=sm_90a"
+    source.write_text("// Nothing about nvcc: -fmad=true\n")
+    assert retarget([*flags, str(source)]) == ["nvcc", "-fmad=false", "-c", str(source), hopper]
+    source.write_text("// nvcc: -fmad=true\n")
+    assert retarget([*flags, str(source)]) == ["nvcc", "-c", str(source), "-fmad=true", hopper]
 
 
-@pytest.mark.parametrize("setting, installed, built", [("9.0", 1, 1), ("8.0", 1, 0), ("9.0", 0, 0)])
-def test_cutlass_kernels_need_cutlass_and_hopper(machine, tmp_path, monkeypatch, setting, installed, built):
-    machine()
-    for name in ("module.cpp", "cast.cu", "gemm_sm90a.cu"):
-        (tmp_path / name).touch()
+@pytest.mark.parametrize(
+    "setting, cards, installed, files",
+    [
+        ("9.0", [], True, "sm90a"),
+        ("8.0 9.0", [], False, ""),
+        ("8.0+PTX", [], True, ""),
+        ("10.0 12.0+PTX", [], True, "sm100a sm120a"),
+        ("", [(9, 0)], True, "sm90a"),
+        ("", [], True, "sm100a sm120a sm90a"),
+    ],
+)
+def test_cutlass_kernels_need_cutlass_and_their_card(
+    machine, tmp_path, monkeypatch, setting, cards, installed, files
+):
+    machine(cards=cards)
+    for name in ("module.cpp", "cast.cu", "sm90a", "sm100a", "sm120a"):
+        (tmp_path / (name if "." in name else f"gemm_{name}.cu")).touch()
     monkeypatch.setattr(kernels, "CSRC", tmp_path)
     monkeypatch.setattr(kernels, "find_cutlass", lambda: tmp_path / "cutlass" if installed else None)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", setting)
     recipe = kernels.CudaKernels().recipe()
-    assert len(recipe.sources) == 2 + built
+    names = [*(f"gemm_{target}.cu" for target in files.split()), "cast.cu", "module.cpp"]
+    assert recipe.sources == tuple(str(tmp_path / name) for name in names)
+    built = bool(files)
     assert (
         recipe.cxx_flags.count("-DQK_WITH_CUTLASS") == recipe.nvcc_flags.count("-DQK_WITH_CUTLASS") == built
     )

@@ -45,6 +45,7 @@ std::string advice(cudaError_t status) {
 }
 
 DeviceInfo query(const Device& device) {
+  const BesideCaptures relaxed;  // The first call may be inside a capture, and this loads code.
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
     check(cudaDeviceGetAttribute(&value, which, device.index), "reading the device's properties", device);

@@ -14,6 +14,18 @@ constexpr unsigned kFullWarp = 0xFFFFFFFFu;
 // Throws std::runtime_error, naming `what` and the device, unless `status` is success.
 void check(cudaError_t status, const char* what, const Device& device);
 
+// While any thread captures a graph, CUDA by default refuses others the calls that might touch its stream,
+// and spoils the capture. This thread may make them while one of these lives.
+class BesideCaptures {
+ public:
+  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 struct LaunchShape {
   int64_t blocks;
   int threads;

@@ -19,6 +19,10 @@ __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
 }
 
+__device__ __forceinline__ uint4 load_shared_vector(uint32_t address) {
+  return *static_cast<const uint4*>(__cvta_shared_to_generic(address));
+}
+
 // For data that is read once: it bypasses L1, and L2 fetches the rest of the line for the next warp.
 __device__ __forceinline__ uint4 load_once(const void* global) {
   uint4 v;
@@ -33,10 +37,14 @@ __device__ __forceinline__ void prefetch(const void* global) {
 }
 
 // Starts copying 16 bytes, or writing 16 zeros if not `valid`. `global` must be a good address either way.
-__device__ __forceinline__ void copy_async(void* shared, const void* global, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(valid ? 16 : 0)
+__device__ __forceinline__ void copy_async(uint32_t shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(valid ? 16 : 0)
                : "memory");
+}
+
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool valid) {
+  copy_async(shared_address(shared), global, valid);
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -49,11 +57,15 @@ __device__ __forceinline__ void wait_copies() {
 
 // Four matrices of 8 rows by 16 bytes. Lane 8i + r names row r of matrix i, and lane 4r + t receives that
 // row's t-th word in out[i].
-__device__ __forceinline__ void load_matrices(uint32_t (&out)[4], const void* shared) {
+__device__ __forceinline__ void load_matrices(uint32_t (&out)[4], uint32_t shared) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(shared_address(shared))
+               : "r"(shared)
                : "memory");
+}
+
+__device__ __forceinline__ void load_matrices(uint32_t (&out)[4], const void* shared) {
+  load_matrices(out, shared_address(shared));
 }
 
 // blockIdx.x, read anew each time: what follows from it is computed again instead of holding registers.
@@ -72,6 +84,13 @@ __device__ __forceinline__ uint32_t keep_or_zero(uint32_t value, bool keep) {
   return d;
 }
 
+// (value & mask) ^ flip. With two constants the compiler would make that two instructions.
+__device__ __forceinline__ uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(d) : "r"(value), "r"(mask), "r"(flip));  // (0xF0 & 0xCC) ^ 0xAA
+  return d;
+}
+
 // c plus the dot product of four unsigned bytes.
 __device__ __forceinline__ uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t d;
@@ -79,7 +98,13 @@ __device__ __forceinline__ uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t c
   return d;
 }
 
-// Rounds once, to nearest even, and keeps subnormals.
+// These round once, to nearest even, and keep subnormals.
+__device__ __forceinline__ uint32_t fma_half2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t d;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
 __device__ __forceinline__ uint32_t fma_bfloat2(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t d;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
@@ -108,7 +133,12 @@ __device__ __forceinline__ void mma_bfloat(float (&c)[4], const uint32_t (&a)[4]
   QK_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
 }
 
-// The FP8 forms begin at sm_89, and keep only about 14 bits of their sums.
+__device__ __forceinline__ void mma_half(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  QK_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+}
+
+// The FP8 forms begin at sm_89, where they keep only 14 bits of their sums. On sm_90 and sm_100 they are no
+// instructions: ptxas converts to fp16.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
 #undef QK_MMA
 #define QK_MMA(instruction, sum) __trap()

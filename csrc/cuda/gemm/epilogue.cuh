@@ -1,13 +1,11 @@
 // Scales, bias, activation and the store, for the mma.sync kernels.
 //
-// Sums pass through shared memory, so that a thread owns one column of the output and a warp stores adjacent
-// elements. That also keeps this code in a rolled loop, compiled once for every dtype and activation.
+// Sums pass through shared memory, so that a thread owns four adjacent columns of the output and stores them
+// at once. That also keeps this code in a rolled loop, compiled once for every dtype and activation.
 #pragma once
 
-#include "cuda/common/launch.cuh"
-#include "cuda/common/ptx.cuh"
-#include "cuda/gemm/row_scale.cuh"
-#include "cuda/gemm/scaling.cuh"
+#include "cuda/gemm/recompute.cuh"
+#include "cuda/gemm/tiles.cuh"
 
 namespace qk::cuda {
 
@@ -22,84 +20,149 @@ __device__ __forceinline__ float x_factor(const Operands& op, int64_t row) {
              : 1.0f;
 }
 
-__device__ __forceinline__ float w_factor(const Operands& op, int64_t row) {
+__device__ __forceinline__ float w_factor(const Operands& op, uint32_t matrix, int64_t row) {
+  if (op.plan.math == Math::int4) return 1.0f;
   if (op.w.factors != nullptr) return op.w.factors[row];
   if (prescales_blocks(op)) return 1 / kBlockPrescale;
-  const float scale = row_scale(op.problem.w, op.w.blocks, row);
+  const float scale = row_scale(op.problem.w.matrix(matrix), op.w.blocks, row);
   return op.plan.math == Math::decode ? remaining_part(scale) : scale;
 }
 
-__device__ __forceinline__ float dequantized(const Quantized& q, const BlockFinder& blocks, int64_t row,
-                                             int64_t col) {
-  const Layout& layout = q.layout;
-  const int64_t block = blocks.at(row, col);
-  const int32_t code = code_at(q.data + row * layout.row_bytes, col, layout.element.bits);
-  return scaled_value(code_value(code, layout.element) - block_zero_point(q, block),
-                      block_multiplier(q, block, tensor_scale(q)), DType::float32);
-}
+// What the epilogue needs of one column. A kernel may fetch it early.
+struct ColumnTerms {
+  float factor, bias;
 
-// One result, by fp32 arithmetic on dequantized values. It is slow, and only for a sum that came out Inf or
-// NaN although the result may be finite: because of kBlockPrescale, or of an Inf code, which dequantizes to
-// the largest finite value.
-static __device__ __attribute__((noinline)) void recompute(const Operands& op, int64_t row, int64_t col,
-                                                           float bias) {
-  const Product& p = op.problem;
-  float sum = 0.0f;
-#pragma unroll 1
-  for (int64_t i = 0; i < p.k && sum == sum; ++i) {
-    const float x =
-        p.x_is_quantized ? dequantized(p.x, op.x.blocks, row, i) : load_float(p.x_dense, row * p.k + i);
-    sum = fmaf(x, dequantized(p.w, op.w.blocks, col, i), sum);
-  }
-  store_float(p.out, p.out_dtype, row * p.n + col, activate(sum + bias, p.activation));
-}
-
-// One thread's column of a tile of up to 128 rows. A column past the edge stores nothing.
-template <class Accumulator>
-class Column {
- public:
-  __device__ __forceinline__ Column(const Operands& op, int64_t first_row, int64_t col)
-      : op_(op), first_row_(first_row), col_(col) {
+  __device__ __forceinline__ ColumnTerms(const Operands& op, uint32_t matrix, int64_t col) {
     const int64_t safe = min_of(col, op.problem.n - 1);
-    factor_ = w_factor(op, safe);
-    bias_ = op.problem.bias.data != nullptr ? load_float(op.problem.bias, safe) : kNoBias;
+    factor = w_factor(op, matrix, safe);
+    bias = bias_of(op.problem, matrix, safe);
+  }
+};
+
+// Four adjacent sums.
+template <class Accumulator>
+struct alignas(16) Sums {
+  Accumulator at[4];
+
+  __device__ __forceinline__ void add(const Accumulator* from) {
+    const Sums more = *reinterpret_cast<const Sums*>(from);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) at[i] += more.at[i];
+  }
+};
+
+template <class Accumulator>
+__device__ __forceinline__ Accumulator* partial_sums(const Operands& op, uint32_t split, int64_t row,
+                                                     int64_t col) {
+  return static_cast<Accumulator*>(op.partial_sums) +
+         (split * op.problem.m + row) * ((op.problem.n + 3) & ~3) + col;
+}
+
+constexpr int kStripeLanes = 8;                        // That share a row.
+constexpr int kStripeRows = kWarpSize / kStripeLanes;  // That a warp stores at once.
+
+// A warp's 32 columns of a tile of up to 128 rows. Lane 8r + c has columns 4c to 4c + 3 of the rows that are
+// r modulo 4. Columns past the edge store nothing.
+template <class Accumulator>
+class Stripe {
+ public:
+  // The whole warp must call it, lane i with the terms of column `first_col + i`. Unless the sums are
+  // `whole`, they are stored as they are, for add_splits.cu.
+  __device__ __forceinline__ Stripe(const Operands& op, const TileOrigin& tile, int64_t first_col,
+                                    const ColumnTerms& terms, bool whole)
+      : op_(op),
+        first_row_(tile.x_row >> pair_shift(op)),
+        col_(first_col + own_col()),
+        matrix_(tile.matrix),
+        whole_(whole) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      factors_[i] = __shfl_sync(kFullWarp, terms.factor, own_col() + i);
+      biases_[i] = __shfl_sync(kFullWarp, terms.bias, own_col() + i);
+    }
   }
 
-  __device__ __forceinline__ void store(int row, Accumulator sum, float row_factor) {
+  static __device__ __forceinline__ int own_col() { return threadIdx.x % kStripeLanes * 4; }
+  static __device__ __forceinline__ int own_row() { return threadIdx.x / kStripeLanes % kStripeRows; }
+  __device__ __forceinline__ int64_t first_row() const { return first_row_; }
+
+  __device__ __forceinline__ void store(int row, const Sums<Accumulator>& sums, float row_factor) {
     const Product& p = op_.problem;
     if (col_ >= p.n) return;
-    const float scaled = scaled_sum<kExact>(static_cast<float>(sum), row_factor, factor_);
-    const float value = activate(__fadd_rn(scaled, bias_), p.activation);
-    const int64_t index = (first_row_ + row) * p.n + col_;
-    if (kExact && p.out_dtype == DType::int32) {
-      static_cast<int32_t*>(p.out)[index] = __float2int_rn(value);  // Saturates, and gives 0 for NaN.
-    } else {
-      store_float(p.out, p.out_dtype, index, value);
+    if (!whole_) {
+      *reinterpret_cast<Sums<Accumulator>*>(
+          partial_sums<Accumulator>(op_, blockIdx.y, first_row_ + row, col_)) = sums;
+      return;
     }
-    if constexpr (!kExact) {
-      if (!isfinite(sum)) not_finite_ |= __uint128_t{1} << row;
+    float values[4], row_factors[4];
+    bool finite = true;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[i] = static_cast<float>(sums.at[i]), row_factors[i] = row_factor;
+      finite &= isfinite(values[i]);
     }
+    if (!kExact && !finite) not_finite_ |= 1u << row / kStripeRows;
+    finish<kExact>(values, row_factors, factors_, biases_, p.activation);
+    store_values((first_row_ + row) * p.n + col_, values);
   }
 
-  // Call it last, when no accumulator is live.
+  // Computes again the results beside any sum that came out Inf or NaN although it may be finite: because
+  // scales were carried too large, or of an Inf code, which dequantizes to the largest finite value. Call it
+  // last, when no accumulator is live.
   __device__ __forceinline__ void repair() {
     const Product& p = op_.problem;
     if (kExact || not_finite_ == 0) return;
     const bool x_has_inf = p.x_is_quantized && p.x.layout.element.inf_code != 0;
-    if (!prescales_blocks(op_) && p.w.layout.element.inf_code == 0 && !x_has_inf) return;
+    if (!prescales_blocks(op_) && op_.plan.math != Math::int4 && p.w.layout.element.inf_code == 0 &&
+        !x_has_inf)
+      return;
 #pragma unroll 1
-    for (int64_t row = first_row_; not_finite_ != 0; ++row, not_finite_ >>= 1) {
-      if (not_finite_ % 2 != 0) recompute(op_, row, col_, bias_);
+    for (int i = 0; i < 4 * 32; ++i) {
+      if ((not_finite_ >> i / 4 & 1) != 0 && col_ + i % 4 < p.n)
+        recompute(op_, matrix_, first_row_ + i / 4 * kStripeRows + own_row(), col_ + i % 4);
     }
   }
 
  private:
   static constexpr bool kExact = std::is_integral_v<Accumulator>;
 
+  __device__ __forceinline__ void store_values(int64_t index, float (&values)[4]) const {
+    const Product& p = op_.problem;
+    const bool one_access = p.n % 4 == 0 && reinterpret_cast<uintptr_t>(p.out) % 16 == 0;
+    if (size_of(p.out_dtype) == 2) {
+      const auto round_to = [&](auto type) {
+        using T = decltype(type);
+        return uint2{pack_pair<T>(values[0], values[1]), pack_pair<T>(values[2], values[3])};
+      };
+      const uint2 words = p.out_dtype == DType::float16 ? round_to(__half{}) : round_to(__nv_bfloat16{});
+      uint16_t* to = static_cast<uint16_t*>(p.out) + index;
+      if (one_access) return void(*reinterpret_cast<uint2*>(to) = words);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (col_ + i < p.n) to[i] = static_cast<uint16_t>((i < 2 ? words.x : words.y) >> i % 2 * 16);
+      }
+      return;
+    }
+    Sums<int32_t> words;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // The conversion saturates, and gives 0 for NaN.
+      words.at[i] = kExact && p.out_dtype == DType::int32 ? __float2int_rn(values[i]) : bits_of(values[i]);
+    }
+    int32_t* to = static_cast<int32_t*>(p.out) + index;
+    if (one_access) return void(*reinterpret_cast<Sums<int32_t>*>(to) = words);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (col_ + i < p.n) to[i] = words.at[i];
+    }
+  }
+
   const Operands& op_;
   int64_t first_row_, col_;
-  float factor_, bias_;
-  __uint128_t not_finite_ = 0;  // A bit for each row.
+  uint32_t matrix_;
+  bool whole_;
+  float factors_[4], biases_[4];
+  uint32_t not_finite_ = 0;  // A bit for each of the lane's rows.
 };
 
 // Writes mma accumulators for 16 rows of w by 8 rows of x to `to[x row * pitch + w row]`. A pitch of 4 modulo
@@ -114,53 +177,41 @@ __device__ __forceinline__ void stash(Accumulator* to, int pitch, const Accumula
 constexpr int kStashPitch = kWarpSize + 4;
 constexpr int kStashWords = kWarpSize * kStashPitch;  // For each warp.
 
-// Stores a warp's 32 rows of w by 8 * kGroups packed rows of x, through the start of shared memory.
+// Stores a warp's 32 rows of w by 8 * kGroups packed rows of x, which start that far into the tile, through
+// the start of shared memory.
 template <class Accumulator, int kGroups>
 __device__ __forceinline__ void store_warp_tile(const Operands& op, const Accumulator (&sums)[2][kGroups][4],
-                                                int64_t x_row, int64_t w_row) {
+                                                const TileOrigin& tile, int x_offset, int w_offset) {
+  constexpr int kPassGroups = kGroups < 4 ? kGroups : 4;
   const int lane = threadIdx.x % kWarpSize, shift = pair_shift(op);
   Accumulator* mine = shared_memory<Accumulator>() + threadIdx.x / kWarpSize * kStashWords;
-  const int64_t first_row = x_row >> shift;
-  Column<Accumulator> column(op, first_row, w_row + lane);
+  const int64_t first_col = tile.w_row + w_offset;
+  Stripe<Accumulator> stripe(op, tile, first_col, ColumnTerms(op, tile.matrix, first_col + lane),
+                             op.plan.splits == 1);
 #pragma unroll
-  for (int pass = 0; pass < kGroups / 4; ++pass) {
-    const int start = pass * kWarpSize >> shift;
-    const int count =
-        min_of<int64_t>(kWarpSize >> shift, max_of<int64_t>(op.problem.m - first_row - start, 0));
-    const float factor = lane < count ? x_factor(op, first_row + start + lane) : 0.0f;
+  for (int pass = 0; pass < kGroups / kPassGroups; ++pass) {
+    const int packed = x_offset + pass * kWarpSize, start = packed >> shift;
+    const int count = clamp(tile.x_rows - packed, 0, 8 * kPassGroups) >> shift;
+    const float own_factor = lane < count ? x_factor(op, stripe.first_row() + start + lane) : 0.0f;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      stash(mine + i / 2 * 8 * kStashPitch + i % 2 * 16, kStashPitch, sums[i % 2][4 * pass + i / 2]);
+    for (int i = 0; i < 2 * kPassGroups; ++i) {
+      stash(mine + i / 2 * 8 * kStashPitch + i % 2 * 16, kStashPitch,
+            sums[i % 2][kPassGroups * pass + i / 2]);
     }
     __syncwarp();
 #pragma unroll 1
-    for (int row = 0; row < count; ++row) {
-      const Accumulator* from = mine + (row << shift) * kStashPitch + lane;
-      const Accumulator sum = shift == 0 ? from[0] : from[0] + from[kStashPitch];
-      column.store(start + row, sum, __shfl_sync(kFullWarp, factor, row));
+    for (int first = 0; first < count; first += kStripeRows) {
+      const int row = first + stripe.own_row();
+      const float factor = __shfl_sync(kFullWarp, own_factor, row);
+      if (row >= count) continue;
+      const Accumulator* from = mine + (row << shift) * kStashPitch + stripe.own_col();
+      Sums<Accumulator> own = *reinterpret_cast<const Sums<Accumulator>*>(from);
+      if (shift != 0) own.add(from + kStashPitch);
+      stripe.store(start + row, own, factor);
     }
     __syncwarp();
   }
-  column.repair();
-}
-
-// The tile of this block. Blocks that run together cover a band of 8 tiles of x, so they share rows in L2.
-struct TileOrigin {
-  int64_t x_row, w_row;
-
-  __device__ __forceinline__ TileOrigin(const Operands& op, Tile tile) {
-    constexpr uint32_t kBand = 8;
-    const uint32_t x_tiles = ceil_div(op.x.rows, tile.x_rows), w_tiles = ceil_div(op.w.rows, tile.w_rows);
-    const uint32_t block = ptx::block_index(), first = block / w_tiles / kBand * kBand,
-                   index = block - first * w_tiles;
-    const uint32_t height = min_of(kBand, x_tiles - first);
-    x_row = int64_t{first + index % height} * tile.x_rows;
-    w_row = int64_t{index / height} * tile.w_rows;
-  }
-};
-
-inline int64_t tile_count(const Operands& op, Tile tile) {
-  return ceil_div(op.x.rows, tile.x_rows) * ceil_div(op.w.rows, tile.w_rows);
+  stripe.repair();
 }
 
 }  // namespace qk::cuda

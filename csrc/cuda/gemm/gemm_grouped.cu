@@ -1,4 +1,4 @@
-// The grouped product, in one launch and for every pair of formats, without tensor cores.
+// The grouped product for every pair of formats and any alignment, in one launch and without tensor cores.
 //
 // A thread block owns a tile of 8 rows of one group of x, and 32 rows of that group's w. In each step along
 // k, a warp dequantizes 256 columns of one row of x into shared memory, and of its own four rows of w into
@@ -9,6 +9,7 @@
 // the last offset are one more group, which gets zeros.
 #include "cuda/common/reduce.cuh"
 #include "cuda/gemm/octet.cuh"
+#include "cuda/gemm/offsets.cuh"
 #include "cuda/gemm/scaling.cuh"
 
 namespace qk::cuda {
@@ -28,20 +29,8 @@ struct Groups {
   BlockFinder x_blocks, w_blocks;
   int64_t x_tiles;
 
-  __device__ __forceinline__ int64_t start(int64_t group) const {
-    return group == 0 ? 0 : problem.offsets[group - 1];
-  }
-  __device__ __forceinline__ int64_t end(int64_t group) const {
-    return group == problem.groups ? problem.all.m : problem.offsets[group];
-  }
-  __device__ __forceinline__ int64_t first_tile(int64_t group) const { return start(group) / kXRows + group; }
-
-  // Whether they rise from 0 to m. The whole block must call it.
-  __device__ __forceinline__ bool offsets_are_valid() const {
-    bool falls = false;
-    for (int64_t group = threadIdx.x; group <= problem.groups; group += kThreads)
-      falls |= end(group) < start(group);
-    return !__syncthreads_or(falls);
+  __device__ __forceinline__ int64_t first_tile(int64_t group) const {
+    return group_start(problem, group) / kXRows + group;
   }
 
   // For valid offsets.
@@ -133,10 +122,10 @@ __global__ void __launch_bounds__(kThreads) gemm_grouped_kernel(const __grid_con
   const auto store = [&](int64_t x_row, int64_t end, float value) {
     if (x_row + row < end && col < p.n) store_float(p.out, p.out_dtype, (x_row + row) * p.n + col, value);
   };
-  if (!groups.offsets_are_valid()) return store(tile * kXRows, p.m, nan_of<float>());
+  if (!offsets_are_valid(groups.problem)) return store(tile * kXRows, p.m, nan_of<float>());
 
-  const int64_t group = groups.group_of(tile), end = groups.end(group);
-  const int64_t x_row = groups.start(group) + (tile - groups.first_tile(group)) * kXRows;
+  const int64_t group = groups.group_of(tile), end = group_end(groups.problem, group);
+  const int64_t x_row = group_start(groups.problem, group) + (tile - groups.first_tile(group)) * kXRows;
   if (x_row >= end) return;
   if (group == groups.problem.groups) return store(x_row, end, 0.0f);
 
@@ -154,9 +143,7 @@ __global__ void __launch_bounds__(kThreads) gemm_grouped_kernel(const __grid_con
 
 }  // namespace
 
-int64_t scratch_bytes(const GroupedProduct&, const Device&) { return 0; }
-
-void run(const GroupedProduct& problem, const Device& device, void*) {
+void run_gemm_grouped(const GroupedProduct& problem, const Device& device) {
   const Product& p = problem.all;
   const Groups groups{problem, blocks_of(p.x_is_quantized ? p.x.layout : Layout{}), blocks_of(p.w.layout),
                       p.m / kXRows + problem.groups + 1};

@@ -1,4 +1,4 @@
-// The product for few rows of x, which is bound by reading w.
+// The product for up to 16 rows of x, which is bound by reading w.
 //
 // A block owns 32 or 64 rows of w and 8 or 16 rows of x. Its eight warps each take every eighth step along k,
 // for all of those rows, and add up their sums at the end. Both operands go from global memory to registers,
@@ -27,11 +27,13 @@ __device__ __forceinline__ void split_halves(uint32_t word, uint32_t& high, uint
 }
 
 // Setting up reads these one after another. Asking for all of them first makes that one trip to memory.
-__device__ __forceinline__ void prefetch_constants(const Operands& op, int64_t w_row) {
-  const Quantized& w = op.problem.w;
+__device__ __forceinline__ void prefetch_constants(const Operands& op, const TileOrigin& tile) {
+  const Quantized w = op.problem.w.matrix(tile.matrix);
   const Dense& bias = op.problem.bias;
-  const int64_t row = min_of(w_row, op.w.rows - 1);
-  if (bias.data != nullptr) ptx::prefetch(static_cast<const uint8_t*>(bias.data) + row * size_of(bias.dtype));
+  const int64_t row = min_of(tile.w_row + threadIdx.x, op.w.rows - 1);
+  if (bias.data != nullptr)
+    ptx::prefetch(static_cast<const uint8_t*>(bias.data) +
+                  (tile.matrix * op.w.rows + row) * size_of(bias.dtype));
   if (!is_blocked(w.layout)) {
     ptx::prefetch(static_cast<const uint8_t*>(w.scale) + op.w.blocks.at(row, 0) * w.layout.scale.bytes());
   }
@@ -47,19 +49,19 @@ __global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __gri
   constexpr uint32_t kStride = kWarps * kQuad;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const TileOrigin tile(op, {kXRows, kWRows});
-  const uint32_t chunks = op.plan.chunks;
+  if (tile.x_rows == 0) return;
+  const uint32_t chunks = end_chunk(op);
 
   using Reader = typename Weights::template Reader<2 * kWTiles>;
   struct Step {
     typename Reader::Chunks w;
     uint4 x[kGroups][kXVectors];
   };
-  Reader reader(op, tile.w_row, 0);
+  Reader reader(op, tile, 0);
   const uint4* x_rows[kGroups];
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
-    const int64_t row = min_of(tile.x_row + 8 * group + lane / kQuad, op.x.rows - 1);
-    x_rows[group] = reinterpret_cast<const uint4*>(op.x.data + row * op.x.pitch);
+    x_rows[group] = reinterpret_cast<const uint4*>(tile.x_data(op, 8 * group + lane / kQuad));
   }
 
   // A chunk past the end repeats the last one until it is masked.
@@ -99,12 +101,11 @@ __global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __gri
     }
   };
 
-  if (threadIdx.x < kWRows) prefetch_constants(op, tile.w_row + threadIdx.x);
-  uint32_t first = warp * kQuad;
+  if (threadIdx.x < kWRows) prefetch_constants(op, tile);
+  uint32_t first = first_chunk(op) + warp * kQuad;
   if (first < chunks) fetch(first);
-  const int shift = pair_shift(op);
-  Column<Accumulator> column(op, tile.x_row >> shift, tile.w_row + threadIdx.x % kWRows);
-  Weights::build_tables(op, tile.w_row, kWRows);
+  const ColumnTerms terms(op, tile.matrix, tile.w_row + threadIdx.x % kWRows);
+  Weights::build_tables(op, tile, kWRows);
   __syncthreads();
 
 #pragma unroll 1
@@ -125,32 +126,39 @@ __global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __gri
   }
   __syncthreads();
 
-  const int rows = min_of<int64_t>(kXRows, op.x.rows - tile.x_row) >> shift;
-#pragma unroll 1
-  for (int row = threadIdx.x / kWRows; row < rows; row += kThreads / kWRows) {
-    const float factor = x_factor(op, (tile.x_row >> shift) + row);
-    const Accumulator* from = partial + (row << shift) * kPitch + threadIdx.x % kWRows;
-    Accumulator sum = 0;
+  // A warp stores four rows of 32 columns, so those of the block cover the tile at once.
+  constexpr int kStripes = kWRows / kWarpSize;
+  static_assert(kWarps / kStripes * kStripeRows >= kXRows);
+  const TileOrigin again(op, {kXRows, kWRows});
+  const int col = warp % kStripes * kWarpSize, shift = pair_shift(op);
+  Stripe<Accumulator> stripe(op, again, again.w_row + col, terms, op.plan.splits == 1);
+  const int row = warp / kStripes * kStripeRows + stripe.own_row();
+  if (row >= again.x_rows >> shift) return;
+  const float factor = x_factor(op, stripe.first_row() + row);
+  const Accumulator* from = partial + (row << shift) * kPitch + col + stripe.own_col();
+  Sums<Accumulator> total{};
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w, from += kXRows * kPitch)
-      sum += shift == 0 ? from[0] : from[0] + from[kPitch];
-    column.store(row, sum, factor);
+  for (int w = 0; w < kWarps; ++w, from += kXRows * kPitch) {
+    total.add(from);
+    if (shift != 0) total.add(from + kPitch);
   }
-  column.repair();
+  stripe.store(row, total, factor);
+  stripe.repair();
 }
 
 template <class Weights, bool kLarge, bool kHalfX>
 void launch_tile(const Operands& op, const Device& device) {
   constexpr Tile kTile = kGemvTiles[kLarge];
   constexpr size_t kShared = std::max(Weights::kSharedBytes, kWarps * kTile.x_rows * (kTile.w_rows + 4) * 4);
+  static_assert(kShared <= kSharedForTwo);
   launch("gemv", gemv_kernel<Weights, kTile.x_rows, kTile.w_rows, kHalfX>,
-         {tile_count(op, kTile), kThreads, kShared}, device, op);
+         block_for_each_tile(op, kThreads, kShared), device, op);
 }
 
 template <class Weights, bool kHalfX = false>
 void launch_gemv(const Operands& op, const Device& device) {
-  op.plan.large ? launch_tile<Weights, true, kHalfX>(op, device)
-                : launch_tile<Weights, false, kHalfX>(op, device);
+  op.plan.tile.x_rows == kGemvTiles[1].x_rows ? launch_tile<Weights, true, kHalfX>(op, device)
+                                              : launch_tile<Weights, false, kHalfX>(op, device);
 }
 
 }  // namespace
@@ -170,7 +178,7 @@ void run_gemv(const Operands& op, const Device& device) {
         using Weights = decltype(decoder);
         [[maybe_unused]] const bool half =
             op.plan.x == PackAs::none && op.problem.x_dense.dtype == DType::float16;
-        if constexpr (is_light(Weights::kCodeBits)) {
+        if constexpr (Weights::kLight) {
           if (half) return launch_gemv<Weights, true>(op, device);
         }
         launch_gemv<Weights>(op, device);

@@ -10,8 +10,8 @@ template <Math kMath>
 struct Mma {
   using Accumulator = std::conditional_t<kMath == Math::int8, int32_t, float>;
 
-  // FP8 tensor cores drop what lies 13 bits below the largest term, running sum included. Starting afresh
-  // every 64 terms, and adding up in fp32, holds that loss to 2^-7 of the terms' magnitudes.
+  // FP8 tensor cores drop what lies 13 bits below the largest term, running sum included. So kernels start
+  // afresh after at most kShortSumTerms, and add up in fp32.
   static constexpr bool kShortSums = kMath == Math::e4m3 || kMath == Math::e4m3_blocks || kMath == Math::e5m2;
 
   static __device__ __forceinline__ void run(Accumulator (&c)[4], const uint32_t (&a)[4],

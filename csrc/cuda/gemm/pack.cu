@@ -24,6 +24,10 @@ __global__ void pack_codes_kernel(const __grid_constant__ Pack pack) {
 
 __device__ __forceinline__ void store_values(const Pack& pack, int64_t row, int64_t col,
                                              const float* values) {
+  if (pack.as == PackAs::half) {
+    *reinterpret_cast<uint4*>(pack.data + row * pack.pitch + 2 * col) = pack_vector<__half>(values);
+    return;
+  }
   constexpr float kLargest = finite_max(DType::bfloat16);
   const bool pair = pack.as == PackAs::bfloat_pair;
   float high[kOctet], low[kOctet];
@@ -49,7 +53,9 @@ __global__ void __launch_bounds__(1024) pack_values_kernel(const __grid_constant
     fill_code_table(table, pack.q.layout.element);
     __syncthreads();
   }
-  const float carried = carried_part(scale);
+  // fp16 has no range to spare for a part of the scale.
+  const bool half = pack.as == PackAs::half;
+  const float carried = half ? 1.0f : carried_part(scale);
   float prescale = 1.0f;
 #pragma unroll 1
   for (;; prescale = kPrescale) {
@@ -66,9 +72,10 @@ __global__ void __launch_bounds__(1024) pack_values_kernel(const __grid_constant
       }
       store_values(pack, row, col, values);
     }
-    if (prescale == kPrescale || __syncthreads_or(amax >= bits_of(kTiny))) break;
+    if (pack.redo != nullptr && half && amax > bits_of(finite_max(DType::float16))) *pack.redo = 1;
+    if (half || prescale == kPrescale || __syncthreads_or(amax >= bits_of(kTiny))) break;
   }
-  if (threadIdx.x == 0) pack.factors[row] = remaining_part(scale) / prescale;
+  if (threadIdx.x == 0) pack.factors[row] = half ? scale : remaining_part(scale) / prescale;
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
-// A product: plan it, pack the operands that its kernel cannot read in place, and launch.
-#include "cuda/gemm/kernels.h"
-
+// A product: plan it, prepare in scratch what its kernel cannot read in place, and launch.
 #include <algorithm>
 
-#include "cuda/common/device.h"
+#include "cuda/common/launch.cuh"
+#include "cuda/gemm/kernels.h"
+#include "cuda/gemm/scale_layouts.h"
 
 namespace qk::cuda {
 namespace {
@@ -37,18 +37,45 @@ Operand operand_of(const Pack& pack) {
 }
 
 struct Work {
-  Plan plan;
   Pack x, w;
+  Operands operands;
 };
 
-Work prepare(const Product& p, const Device& device, Arena& arena) {
-  const Plan plan = plan_product(p, target_of(device));
+Work prepare(const GroupedProduct& problem, const Plan& plan, const Target& target, Arena& arena) {
+  const Product& p = problem.all;
   const int64_t x_pitch = plan.chunks * plan.x_chunk, w_pitch = plan.chunks * plan.w_chunk;
-  const Quantized x = p.x_is_quantized ? p.x : Quantized{};
-  const Pack x_pack{plan.x,    p.m,     p.k,     p.x_is_quantized, x, blocks_of(x.layout),
-                    p.x_dense, nullptr, x_pitch, nullptr};
-  const Pack w_pack{plan.w, p.n, p.k, true, p.w, blocks_of(p.w.layout), {}, nullptr, w_pitch, nullptr};
-  return {plan, reserved(x_pack, arena), reserved(w_pack, arena)};
+  const Quantized codes = p.x_is_quantized ? p.x : Quantized{};
+  const Pack x = reserved(
+      {plan.x, p.m, p.k, p.x_is_quantized, codes, blocks_of(codes.layout), p.x_dense, nullptr, x_pitch},
+      arena);
+  Pack w = reserved({plan.w, p.n, p.k, true, p.w, blocks_of(p.w.layout), {}, nullptr, w_pitch}, arena);
+
+  Operands op{p, plan, operand_of(x), operand_of(w)};
+  op.multiprocessors = target.multiprocessors;
+  if (problem.groups != 0) op.group_tiles = arena.take<GroupTile>(plan.x_tiles);
+  if (plan.splits > 1) op.partial_sums = arena.take<float>(plan.splits * p.m * round_up(p.n, 4));
+  if (plan.kernel != Kernel::cutlass) return {x, w, op};
+
+  if (problem.groups != 0) {
+    op.workspace = arena.take<uint8_t>(plan.x_tiles * kWorkspaceGroupBytes +
+                                       target.multiprocessors * kWorkspaceMultiprocessorBytes);
+  } else if (plan.math == Math::e4m3_blocks) {
+    op.x.scales = arena.take<uint8_t>(TransposedScales(p.x.layout).bytes());
+  } else if (plan.math == Math::block_scaled) {
+    op.x.scales = arena.take<uint8_t>(SwizzledScales(p.x.layout).bytes());
+    op.w.scales = arena.take<uint8_t>(SwizzledScales(p.w.layout).bytes());
+  }
+  // An fp16 scale can take a weight past fp16's range, and an e4m3 one can be negative.
+  if (plan.cutlass == Cutlass::nvfp4 || (plan.cutlass == Cutlass::half && p.w.layout.scale == kFp16Scale))
+    w.redo = op.redo = arena.take<int32_t>(1);
+  return {x, w, op};
+}
+
+void multiply(const Operands& op, const Device& device) {
+  if (op.plan.kernel == Kernel::cutlass) return run_cutlass(op, device);
+  if (op.plan.kernel == Kernel::gemv) return run_gemv(op, device);
+  if (op.plan.math == Math::int4) return run_gemm_int4(op, device);
+  op.plan.math == Math::decode ? run_gemm_decode(op, device) : run_gemm(op, device);
 }
 
 }  // namespace
@@ -62,27 +89,47 @@ BlockFinder blocks_of(Layout layout) {
 
 Target target_of(const Device& device) {
   const DeviceInfo& info = info_of(device);
-  // sm_90a code runs on that very architecture, and has no PTX for later ones.
-  return {info.arch, info.multiprocessors, kWithCutlass && info.capability == 90 && info.arch == 90};
+  return {info.arch, info.multiprocessors, device.admitted};
 }
 
-int64_t scratch_bytes(const Product& problem, const Device& device) {
+int64_t product_scratch_bytes(const GroupedProduct& problem, const Target& target) {
+  const Plan plan = plan_product(problem.all, problem.groups, target);
   Arena arena{nullptr};
-  prepare(problem, device, arena);
+  if (plan.kernel != Kernel::grouped) prepare(problem, plan, target, arena);
   return arena.used;
 }
 
-void run(const Product& problem, const Device& device, void* scratch) {
+void run_product(const GroupedProduct& problem, const Target& target, const Device& device, void* scratch) {
+  const Plan plan = plan_product(problem.all, problem.groups, target);
+  if (plan.kernel == Kernel::grouped) return run_gemm_grouped(problem, device);
   Arena arena{scratch};
-  const Work work = prepare(problem, device, arena);
-  run_pack(work.x, device);
-  run_pack(work.w, device);
-  const Operands operands{problem, work.plan, operand_of(work.x), operand_of(work.w)};
-  if constexpr (kWithCutlass) {
-    if (work.plan.kernel == Kernel::cutlass) return run_cutlass(operands, device);
-  }
-  if (work.plan.kernel == Kernel::gemv) return run_gemv(operands, device);
-  work.plan.math == Math::decode ? run_gemm_decode(operands, device) : run_gemm(operands, device);
+  const auto [x, w, op] = prepare(problem, plan, target, arena);
+  if (op.redo != nullptr) zero(op.redo, sizeof(*op.redo), device);
+  run_pack(x, device);
+  run_pack(w, device);
+  if (op.x.scales != nullptr) run_arrange_scales(op, device);
+  if (op.group_tiles != nullptr) run_group_tiles(problem, op, device);
+  multiply(op, device);
+  if (plan.splits > 1) run_add_splits(op, device);
+  if (op.redo != nullptr) run_redo(op, device);
+}
+
+int64_t scratch_bytes(const Product& problem, const Device& device) {
+  return product_scratch_bytes({problem, 0, nullptr}, target_of(device));
+}
+
+void run(const Product& problem, const Device& device, void* scratch) {
+  run_product({problem, 0, nullptr}, target_of(device), device, scratch);
+}
+
+int64_t scratch_bytes(const GroupedProduct& problem, const Device& device) {
+  return problem.groups == 0 ? 0 : product_scratch_bytes(problem, target_of(device));
+}
+
+void run(const GroupedProduct& problem, const Device& device, void* scratch) {
+  // Without experts there are only zeros to write.
+  problem.groups == 0 ? run_gemm_grouped(problem, device)
+                      : run_product(problem, target_of(device), device, scratch);
 }
 
 }  // namespace qk::cuda

@@ -1,18 +1,28 @@
 #include "cuda/gemm/product_plan.h"
 
+#include <algorithm>
+#include <optional>
+
 #include "cuda/common/device.h"
 #include "formats/scale.h"
 
 namespace qk::cuda {
 namespace {
 
-// The gemv kernel reads w once for every 16 rows. The repeats come from L2, which pays for a second pass
-// always, and for up to eight where tiles would leave most of the card idle.
-constexpr int64_t kAlwaysGemvRows = 32;
-constexpr int64_t kMayGemvRows = 128;
+constexpr int64_t kGemvRows = kGemvTiles[1].x_rows;
 
 // A decoder keeps 32-bit offsets within a tile of up to 256 rows.
 constexpr int64_t kDecodeColsLimit = 1 << 24;
+
+// Decoding w to scratch moves 2.5 bytes for each weight. By an H100's data sheet, that takes as long as the
+// 16-bit product of about this many rows, which wgmma does in half the time of mma.sync.
+constexpr int64_t kDecodeToScratchRows = 256;
+// Room for the largest layers of a 70B Llama, but not for its head.
+constexpr int64_t kDecodeToScratchBytes = 512 << 20;
+
+// With a shorter stretch of k, a block would spend its time on starting and on its partial sums. The widest
+// tile has as many weights in half of it.
+constexpr int64_t kLeastSplitCols = 256;
 
 PackAs pack_codes_as(const Quantized& q, int chunk) {
   const bool in_place = q.layout.row_bytes % chunk == 0 && is_aligned(q.data, chunk % 16 == 0 ? 16 : 8);
@@ -35,22 +45,31 @@ bool can_decode(const Quantized& w) {
          is_aligned(w.scale, 2);
 }
 
-Math math_of(const Product& p, const Target& target) {
+bool has_light_decoder(const Layout& layout) { return is_light(layout.element.bits, scales_of(layout)); }
+
+bool suits_int4(const Quantized& w) {
+  const Layout& layout = w.layout;
+  return layout.element == integer_element(4) && layout.scale.kind == ScaleKind::ratio && can_decode(w) &&
+         (!is_blocked(layout) || (layout.block_cols & (layout.block_cols - 1)) == 0);
+}
+
+bool both_are(const Product& p, const Element& element) {
+  return p.x_is_quantized && p.x.layout.element == element && p.w.layout.element == element;
+}
+
+// `rows` is how many of x meet one weight.
+Math math_of(const Product& p, int64_t rows, const Target& target) {
   if (is_exact_int8(p)) return Math::int8;
   const Layout &x = p.x.layout, &w = p.w.layout;
-  if (target.arch >= 89 && p.x_is_quantized && x.element == w.element) {
-    const auto scales_whole_stages = [](const Layout& layout) {
-      return layout.scale.is_fp32() && (!is_blocked(layout) || layout.block_cols % kStageBytes == 0);
+  if (target.arch >= 89 && (both_are(p, kE4m3) || both_are(p, kE5m2))) {
+    const auto scales_whole_sums = [](const Layout& layout) {
+      return layout.scale.is_fp32() && (!is_blocked(layout) || layout.block_cols % kShortSumTerms == 0);
     };
-    if (!is_blocked(x) && !is_blocked(w)) {
-      if (w.element == kE4m3) return Math::e4m3;
-      if (w.element == kE5m2) return Math::e5m2;
-    } else if (w.element == kE4m3 && 2 * p.m > kAlwaysGemvRows && scales_whole_stages(x) &&
-               scales_whole_stages(w)) {
+    if (!is_blocked(x) && !is_blocked(w)) return w.element == kE4m3 ? Math::e4m3 : Math::e5m2;
+    if (w.element == kE4m3 && 2 * rows > kGemvRows && scales_whole_sums(x) && scales_whole_sums(w))
       return Math::e4m3_blocks;
-    }
   }
-  return can_decode(p.w) ? Math::decode : Math::bfloat;
+  return suits_int4(p.w) ? Math::int4 : can_decode(p.w) ? Math::decode : Math::bfloat;
 }
 
 // Whether each value, less a factor for its row, fits bf16's 8 significant bits.
@@ -64,63 +83,189 @@ bool fits_bfloat(const Layout& layout) {
   return code_bits + (scale_adds_bits ? layout.scale.code.mantissa_bits + 1 : 0) <= 8;
 }
 
-PackAs pack_values_as(const Product& p, const Plan& plan) {
+PackAs pack_values_as(const Product& p, int64_t rows, const Plan& plan) {
   if (p.x_is_quantized) return fits_bfloat(p.x.layout) ? PackAs::bfloat : PackAs::bfloat_pair;
   const bool in_place = is_aligned(p.x_dense.data, 16) && 2 * p.k % plan.x_chunk == 0;
   if (p.x_dense.dtype == DType::bfloat16) return in_place ? PackAs::none : PackAs::bfloat;
-  const bool splits = p.x_dense.dtype == DType::float16 && plan.math == Math::decode &&
-                      p.m <= kAlwaysGemvRows && is_light(p.w.layout.element.bits);
-  return in_place && splits ? PackAs::none : PackAs::bfloat_pair;
+  const bool splits = plan.math == Math::decode && rows <= kGemvRows && has_light_decoder(p.w.layout);
+  const bool takes_half = splits || plan.math == Math::int4 || plan.math == Math::half;
+  return in_place && p.x_dense.dtype == DType::float16 && takes_half ? PackAs::none : PackAs::bfloat_pair;
 }
 
-// The epilogue broadcasts an fp32 vector or one fp32, and TMA needs 16-byte rows.
-bool suits_cutlass(const Product& p, const Plan& plan, const Target& target) {
-  const auto plain_scale = [](const Layout& layout) {
-    return layout.scale.is_fp32() && !is_blocked(layout) &&
-           (layout.block_rows == 1 || layout.row_blocks == 1);
+// The part of a plan that follows from its math.
+Plan operands_for(const Product& p, int64_t rows, Math math) {
+  Plan plan{Kernel::gemm, math, PackAs::none, PackAs::none, 16, 16};
+  const int bits = p.w.layout.element.bits;
+  if (math == Math::decode || math == Math::int4) {
+    const int codes = chunk_codes(bits);
+    plan.x_chunk = 2 * codes;
+    plan.w_chunk = codes * bits / 8;
+    plan.chunks = ceil_div(p.k, codes);
+    plan.x = pack_values_as(p, rows, plan);
+    plan.w = pack_codes_as(p.w, plan.w_chunk);
+  } else if (math == Math::bfloat || math == Math::half) {
+    plan.chunks = ceil_div(p.k, 8);
+    plan.x = pack_values_as(p, rows, plan);
+    plan.w = math == Math::half ? PackAs::half : PackAs::bfloat;
+  } else {
+    plan.chunks = ceil_div(p.k * bits, 128);
+    plan.x = pack_codes_as(p.x, 16);
+    plan.w = pack_codes_as(p.w, 16);
+  }
+  plan.splits = 1;
+  plan.split_chunks = plan.chunks;
+  return plan;
+}
+
+// ---- CUTLASS
+
+bool has_blocks(const Layout& layout, int64_t rows, int64_t cols) {
+  return !layout.has_zero_point && is_blocked(layout) && layout.block_cols == cols &&
+         (layout.block_rows == rows || (layout.row_blocks == 1 && layout.rows <= rows));
+}
+
+// The epilogue broadcasts an fp32 vector or one fp32.
+bool has_plain_scales(const Layout& layout) {
+  return layout.scale.is_fp32() && !is_blocked(layout) && (layout.block_rows == 1 || layout.row_blocks == 1);
+}
+
+// Whether fp16 holds each value, less a factor for its row, to 11 bits, or else overflows. Other block scales
+// could leave a part of a row among fp16's subnormals.
+bool fits_half(const Layout& layout) {
+  const Element& e = layout.element;
+  return !is_blocked(layout) || (layout.scale == kFp16Scale && e.kind == ElementKind::integer) ||
+         (layout.scale.is_two_level() && e == kE2m1);
+}
+
+std::optional<Plan> plan_cutlass(const Product& p, int64_t groups, const Target& target) {
+  const auto fits = [](int64_t size) { return size <= INT32_MAX / 4; };
+  // TMA needs rows of 16 bytes.
+  if (target.cutlass == 0 || p.m <= kGemvRows || p.k == 0 || !fits(p.m) || !fits(p.n) || !fits(p.k) ||
+      p.out_dtype == DType::int32 || (p.bias.data != nullptr && p.bias.dtype != p.out_dtype) ||
+      !is_aligned(p.out, 16) || p.n * size_of(p.out_dtype) % 16 != 0) {
+    return std::nullopt;
+  }
+  std::optional<Plan> chosen;
+  const auto offer = [&](bool suits, Cutlass kernel, Math math) {
+    if (chosen || !suits || (target.cutlass & set_of(kernel)) == 0) return;
+    Plan plan = operands_for(p, p.m, math);
+    if (plan.x == PackAs::bfloat_pair || (groups != 0 && plan.w != PackAs::none)) return;
+    plan.kernel = Kernel::cutlass;
+    plan.cutlass = kernel;
+    plan.tile = {INT32_MAX, INT32_MAX};
+    plan.x_tiles = std::clamp<int64_t>(groups, 1, p.m);
+    chosen = plan;
   };
-  const auto fits = [](int64_t size) { return size <= INT32_MAX / 2; };
-  return target.cutlass && (plan.math == Math::int8 || plan.math == Math::e4m3) &&
-         p.m > kGemmTiles[false].x_rows && p.k > 0 && fits(p.m) && fits(p.n) && fits(p.k) &&
-         plain_scale(p.x.layout) && plain_scale(p.w.layout) && p.out_dtype != DType::int32 &&
-         (p.bias.data == nullptr || p.bias.dtype == p.out_dtype) && is_aligned(p.out, 16) &&
-         p.n * size_of(p.out_dtype) % 16 == 0;
+
+  const Layout &x = p.x.layout, &w = p.w.layout;
+  const bool plain = p.x_is_quantized && has_plain_scales(x) && has_plain_scales(w);
+  const bool int8 = plain && is_exact_int8(p), e4m3 = plain && both_are(p, kE4m3);
+  const bool e4m3_blocks = both_are(p, kE4m3) && x.scale.is_fp32() && w.scale.is_fp32() &&
+                           has_blocks(x, 1, kShortSumTerms) && has_blocks(w, 128, kShortSumTerms);
+  // Up to here our own kernels read w once, and can split k.
+  const bool many = p.m > kGemmTiles[0].x_rows;
+  if (p.out_dtype == DType::float32) {
+    offer(groups == 0 && many && int8, Cutlass::int8_to_fp32, Math::int8);
+    offer(groups == 0 && many && e4m3, Cutlass::e4m3_to_fp32, Math::e4m3);
+    return chosen;
+  }
+  if (groups != 0) {
+    const bool fills_tiles = p.m > 32 * groups;  // A quarter of each, on average.
+    offer(fills_tiles && int8, Cutlass::grouped_int8, Math::int8);
+    offer(fills_tiles && e4m3, Cutlass::grouped_e4m3, Math::e4m3);
+    offer(fills_tiles && e4m3_blocks, Cutlass::grouped_e4m3_blocks, Math::e4m3_blocks);
+    return chosen;
+  }
+
+  const auto fills_card = [&](Tile tile) {
+    return 4 * ceil_div(p.m, tile.x_rows) * ceil_div(p.n, tile.w_rows) >= 3 * target.multiprocessors;
+  };
+  const bool few_rows = many ? p.m <= 128 && !fills_card({128, 128}) : fills_card(kCutlassFewRowsTile);
+  offer(few_rows && int8, Cutlass::int8_few_rows, Math::int8);
+  offer(few_rows && e4m3, Cutlass::e4m3_few_rows, Math::e4m3);
+  offer(many && int8, Cutlass::int8, Math::int8);
+  offer(many && e4m3, Cutlass::e4m3, Math::e4m3);
+  offer(many && e4m3_blocks, Cutlass::e4m3_blocks, Math::e4m3_blocks);
+
+  // With k a multiple of 32, no byte holds a code of the row and one of its padding.
+  const auto block_scaled = [&](const Element& element, int64_t cols, ScaleKind kind) {
+    return many && p.k % 32 == 0 && both_are(p, element) && has_blocks(x, 1, cols) &&
+           has_blocks(w, 1, cols) && x.scale.kind == kind && w.scale.kind == kind;
+  };
+  offer(block_scaled(kE2m1, 16, ScaleKind::two_level), Cutlass::nvfp4, Math::block_scaled);
+  offer(block_scaled(kE2m1, 32, ScaleKind::power_of_two), Cutlass::mxfp4, Math::block_scaled);
+  offer(block_scaled(kE4m3, 32, ScaleKind::power_of_two), Cutlass::mxfp8, Math::block_scaled);
+
+  // An Inf code needs the epilogue of our own kernels, and int8 must stay exact.
+  const bool to_scratch = p.m > kDecodeToScratchRows && 2 * p.n * p.k <= kDecodeToScratchBytes &&
+                          !is_exact_int8(p) && w.element.inf_code == 0 &&
+                          (!p.x_is_quantized || x.element.inf_code == 0);
+  const bool half = !p.x_is_quantized && p.x_dense.dtype == DType::float16;
+  offer(to_scratch && half && fits_half(w), Cutlass::half, Math::half);
+  offer(to_scratch && !half, Cutlass::bfloat, Math::bfloat);
+  return chosen;
+}
+
+// ---- Our own kernels
+
+int64_t x_tiles_of(int64_t packed_rows, int64_t groups, int tile_rows) {
+  if (groups == 0) return ceil_div(packed_rows, tile_rows);
+  // Each group that has rows may end in a tile of one.
+  return (packed_rows + std::min(groups, packed_rows) * (tile_rows - 1)) / tile_rows;
+}
+
+// Where tiles alone would leave the card short of eight warps on each multiprocessor, splits k among as many
+// blocks as run at once.
+void split_k(Plan& plan, int64_t k, int64_t tiles, int warps, int resident, int multiprocessors) {
+  if (10 * tiles * warps >= 9 * 8 * multiprocessors || k == 0) return;
+  const int64_t least = plan.tile.w_rows > 128 ? kLeastSplitCols / 2 : kLeastSplitCols;
+  const int64_t splits = std::min(resident * multiprocessors / tiles, k / least);
+  if (splits <= 1) return;
+  const int step_chunks = plan.math == Math::decode || plan.math == Math::int4 ? 4 : 8;
+  plan.split_chunks = round_up(ceil_div(plan.chunks, splits), step_chunks);
+  plan.splits = ceil_div(plan.chunks, plan.split_chunks);
 }
 
 }  // namespace
 
-Plan plan_product(const Product& p, const Target& target) {
-  Plan plan{Kernel::gemm, math_of(p, target), PackAs::none, PackAs::none, false, 16, 16, 0};
-  if (plan.math == Math::decode) {
-    const int bits = p.w.layout.element.bits, codes = chunk_codes(bits);
-    plan.x_chunk = 2 * codes;
-    plan.w_chunk = codes * bits / 8;
-    plan.chunks = ceil_div(p.k, codes);
-    plan.x = pack_values_as(p, plan);
-    plan.w = pack_codes_as(p.w, plan.w_chunk);
-  } else if (plan.math == Math::bfloat) {
-    plan.chunks = ceil_div(p.k, 8);
-    plan.x = pack_values_as(p, plan);
-    plan.w = PackAs::bfloat;
-  } else {
-    plan.chunks = ceil_div(p.k, 16);
-    plan.x = pack_codes_as(p.x, 16);
-    plan.w = pack_codes_as(p.w, 16);
-  }
+Plan plan_product(const Product& p, int64_t groups, const Target& target) {
+  if (const auto plan = plan_cutlass(p, groups, target)) return *plan;
 
-  const int64_t rows = plan.x == PackAs::bfloat_pair ? 2 * p.m : p.m;
-  const Tile* tiles = plan.math == Math::decode ? kDecodeTiles : kGemmTiles;
-  const auto blocks = [&](Tile tile) { return ceil_div(rows, tile.x_rows) * ceil_div(p.n, tile.w_rows); };
-  const bool idle = rows <= kMayGemvRows && 2 * blocks(tiles[0]) < target.multiprocessors;
-  if (plan.math != Math::e4m3_blocks && (rows <= kAlwaysGemvRows || idle)) {
-    plan.kernel = Kernel::gemv;
-    plan.large = rows > kGemvTiles[0].x_rows;
-  } else if (suits_cutlass(p, plan, target)) {
-    plan.kernel = Kernel::cutlass;
-  } else {
-    const bool exists = plan.math != Math::decode || is_light(p.w.layout.element.bits);
-    plan.large = exists && rows > tiles[0].x_rows && 4 * blocks(tiles[1]) >= 3 * target.multiprocessors;
+  // Experts' shares are uneven, so their tiles have room for twice the mean.
+  const int64_t expected = groups == 0 ? p.m : std::min(p.m, 2 * ceil_div(p.m, groups));
+  Plan plan = operands_for(p, expected, math_of(p, expected, target));
+  if (groups != 0 && plan.w != PackAs::none) {
+    plan.kernel = Kernel::grouped;  // Packing would read the experts that have no rows too.
+    return plan;
   }
+  const int packing = plan.x == PackAs::bfloat_pair ? 2 : 1;
+  const int64_t rows = packing * expected;
+  const auto tiles = [&](Tile tile) {
+    return x_tiles_of(packing * p.m, groups, tile.x_rows) * ceil_div(p.n, tile.w_rows);
+  };
+
+  int warps, resident = 2;
+  if (plan.math == Math::int4) {
+    plan.tile = kInt4Tiles[(rows > 8) + (rows > 16) + (rows > 32)];
+    warps = 4;
+    resident = int4_resident(plan.tile.x_rows);
+  } else if (rows <= kGemvRows && plan.math != Math::e4m3_blocks) {
+    plan.kernel = Kernel::gemv;
+    plan.tile = kGemvTiles[rows > kGemvTiles[0].x_rows];
+    warps = 8;
+    resident = rows > kGemvTiles[0].x_rows ? 1 : 2;
+  } else {
+    const Tile* sizes = plan.math == Math::decode ? kDecodeTiles : kGemmTiles;
+    const bool exists = plan.math != Math::decode || has_light_decoder(p.w.layout);
+    // Up to 64 rows of x, even as pairs, meet w in one tile.
+    const bool worthwhile = expected <= sizes[0].x_rows || 4 * tiles(sizes[1]) >= 3 * target.multiprocessors;
+    const bool large = exists && rows > sizes[0].x_rows && worthwhile;
+    plan.tile = sizes[large];
+    warps = large ? 8 : 4;
+    resident = large ? 1 : 2;
+  }
+  plan.x_tiles = x_tiles_of(packing * p.m, groups, plan.tile.x_rows);
+  split_k(plan, p.k, tiles(plan.tile), warps, resident, target.multiprocessors);
   return plan;
 }
 

@@ -7,16 +7,41 @@
 
 namespace qk::cuda {
 
+// The kernels in csrc/cuda/cutlass. Each architecture has some of them. They write fp16 or bf16, unless their
+// name says otherwise.
+enum class Cutlass : int32_t {
+  int8,
+  e4m3,
+  int8_to_fp32,
+  e4m3_to_fp32,
+  int8_few_rows,
+  e4m3_few_rows,
+  e4m3_blocks,
+  bfloat,
+  half,
+  grouped_int8,
+  grouped_e4m3,
+  grouped_e4m3_blocks,
+  nvfp4,
+  mxfp4,
+  mxfp8,
+};
+constexpr int kCutlassKernels = static_cast<int>(Cutlass::mxfp8) + 1;
+
+using CutlassSet = uint32_t;
+constexpr CutlassSet set_of(Cutlass kernel) { return CutlassSet{1} << static_cast<int>(kernel); }
+
 struct Target {
   int arch;  // Of the code that will run, such as 89. An sm_80 build on a newer card counts as 80.
   int multiprocessors;
-  bool cutlass;  // The sm_90a kernels are built and run here.
+  CutlassSet cutlass;  // Those that may be chosen.
 };
 
 enum class Kernel : int32_t {
-  gemv,     // Few rows: gemv.cu.
-  gemm,     // Any shape: gemm.cu, or gemm_decode.cu when decoding.
-  cutlass,  // gemm_cutlass_sm90a.cu.
+  gemv,     // Up to 16 rows: gemv.cu.
+  gemm,     // gemm.cu, or gemm_decode.cu or gemm_int4.cu if the math says so.
+  cutlass,  // The one that Plan::cutlass names.
+  grouped,  // gemm_grouped.cu, for experts that would have to be packed.
 };
 
 // What the tensor cores multiply.
@@ -24,9 +49,12 @@ enum class Math : int32_t {
   int8,
   e4m3,
   e5m2,
-  e4m3_blocks,  // With fp32 scales that change along k.
-  decode,       // x in bf16, and w's codes turned into bf16 in registers.
-  bfloat,       // Both packed as bf16, because w's blocks suit no decoder.
+  e4m3_blocks,   // With fp32 scales that change along k.
+  decode,        // x in bf16, and w's codes turned into bf16 in registers, through a table.
+  bfloat,        // Both in bf16, with w packed.
+  int4,          // x in bf16 or fp16, and w's 4-bit integers turned into the same by bit operations.
+  half,          // Both in fp16, with w packed.
+  block_scaled,  // MX or NVFP4 codes, with scales that the tensor cores apply.
 };
 
 // What pack.cu writes to scratch in place of an operand.
@@ -35,28 +63,41 @@ enum class PackAs : int32_t {
   copy,         // The same codes, in aligned and padded rows.
   bfloat,       // One bf16 for each value.
   bfloat_pair,  // Two: row r becomes rows 2r and 2r + 1, whose sum has 16 bits of each value.
+  half,         // One fp16 for each value.
+};
+
+// A tile's rows of x and of w.
+struct Tile {
+  int x_rows, w_rows;
 };
 
 struct Plan {
   Kernel kernel;
   Math math;
   PackAs x, w;
-  bool large;   // The larger of the kernel's two tiles.
   int x_chunk;  // The bytes of a row that a thread reads at a time. Rows are a whole number of chunks.
   int w_chunk;
   int64_t chunks;
+  Tile tile;        // Under CUTLASS, a tile of x is a whole group.
+  int64_t x_tiles;  // With groups, as many as any offsets could need.
+  // The thread blocks that share a tile, each with its own stretch of k.
+  int splits;
+  uint32_t split_chunks;
+  Cutlass cutlass;
 };
 
-// A tile's rows of x and of w, indexed by Plan::large.
-struct Tile {
-  int x_rows, w_rows;
-};
-constexpr Tile kGemvTiles[2] = {{8, 32}, {16, 64}};
-constexpr Tile kGemmTiles[2] = {{64, 64}, {128, 128}};
-constexpr Tile kDecodeTiles[2] = {{64, 128}, {128, 256}};
+// Each kernel's tiles, smallest first.
+constexpr Tile kGemvTiles[] = {{8, 32}, {16, 64}};
+constexpr Tile kGemmTiles[] = {{64, 64}, {128, 128}};
+constexpr Tile kDecodeTiles[] = {{64, 128}, {128, 256}};
+constexpr Tile kInt4Tiles[] = {{8, 128}, {16, 128}, {32, 128}, {64, 128}};
+constexpr Tile kCutlassFewRowsTile = {64, 32};
 
-// Bytes of a row in one stage of gemm.cu.
-constexpr int kStageBytes = 64;
+// The blocks of gemm_int4.cu that a multiprocessor has registers for.
+QK_INLINE constexpr int int4_resident(int x_rows) { return x_rows == 8 ? 4 : x_rows == 16 ? 3 : 2; }
+
+// The products that an FP8 tensor core adds up before its sum goes into an fp32 one.
+constexpr int kShortSumTerms = 128;
 
 // Codes in a decoder's chunk: 16 bytes of them, or 24 for 6-bit codes.
 QK_INLINE constexpr int chunk_codes(int bits) { return bits == 8 ? 16 : 32; }
@@ -70,7 +111,9 @@ enum class Scales : int32_t {
 
 // Whether a decoder leaves registers for the large tile, and for the gemv kernel to split fp16 x itself,
 // which saves generation a launch.
-QK_INLINE constexpr bool is_light(int bits) { return bits != 6; }
+QK_INLINE constexpr bool is_light(int bits, Scales scales) {
+  return bits == 8 || (bits == 4 && scales != Scales::general);
+}
 
 // Whether scales change along k, so that the epilogue alone cannot apply them.
 QK_INLINE constexpr bool is_blocked(const Layout& layout) { return layout.col_blocks != 1; }
@@ -81,6 +124,7 @@ QK_INLINE constexpr Scales scales_of(const Layout& layout) {
   return layout.scale.is_fp32() ? Scales::fp32 : Scales::general;
 }
 
-Plan plan_product(const Product& problem, const Target& target);
+// `groups` is 0 for a product with one weight.
+Plan plan_product(const Product& problem, int64_t groups, const Target& target);
 
 }  // namespace qk::cuda

@@ -23,4 +23,27 @@ __device__ __forceinline__ float scaled_sum(float sum, float x_scale, float w_sc
   return __fmul_rn(__fmul_rn(sum, x_first ? x_scale : w_scale), x_first ? w_scale : x_scale);
 }
 
+// Turns sums into results, ready to be rounded. The tensor cores may be idle meanwhile, so each rare case
+// costs one branch for all the values.
+template <bool kExactInt8, int N, class Floats>
+__device__ __forceinline__ void finish(float (&values)[N], const Floats& x_scales, const Floats& w_scales,
+                                       const Floats& biases, Activation activation) {
+  bool moderate = true;
+#pragma unroll
+  for (int i = 0; i < N; ++i) moderate &= is_moderate(x_scales[i]) & is_moderate(w_scales[i]);
+  if (kExactInt8 || moderate) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = scaled_sum<true>(values[i], x_scales[i], w_scales[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = scaled_sum<false>(values[i], x_scales[i], w_scales[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = __fadd_rn(values[i], biases[i]);
+  if (activation != Activation::none) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = activate(values[i], activation);
+  }
+}
+
 }  // namespace qk::cuda

@@ -10,9 +10,9 @@
 // gives the i-th word of a row's chunk as the tensor cores take it.
 #pragma once
 
-#include "cuda/common/launch.cuh"
 #include "cuda/gemm/mma.cuh"
 #include "cuda/gemm/row_scale.cuh"
+#include "cuda/gemm/tiles.cuh"
 
 namespace qk::cuda {
 
@@ -50,7 +50,7 @@ struct Direct {
   static constexpr int kXVectors = 1;  // In a chunk of x.
   static constexpr int kSharedBytes = 0;
 
-  static __device__ __forceinline__ void build_tables(const Operands&, int64_t, int) {}
+  static __device__ __forceinline__ void build_tables(const Operands&, const TileOrigin&, int) {}
 
   template <int kRows>
   class Reader {
@@ -59,11 +59,10 @@ struct Direct {
       uint4 codes[kRows];
     };
 
-    __device__ __forceinline__ Reader(const Operands& op, int64_t tile_row, int offset) {
+    __device__ __forceinline__ Reader(const Operands& op, const TileOrigin& tile, int offset) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const int64_t row = tile_row + row_in_tile(op, tile_row, offset, r);
-        rows_[r] = reinterpret_cast<const uint4*>(op.w.data + row * op.w.pitch);
+        rows_[r] = reinterpret_cast<const uint4*>(tile.w_data(op, row_in_tile(op, tile.w_row, offset, r)));
       }
     }
 
@@ -95,7 +94,7 @@ template <int kBits, Scales kScales>
 struct Decoder {
   static constexpr bool kFloatScales = kScales != Scales::table, kGeneral = kScales == Scales::general;
   using Core = Mma<Math::decode>;
-  static constexpr int kCodeBits = kBits;
+  static constexpr bool kLight = is_light(kBits, kScales);
   static constexpr int kCodes = chunk_codes(kBits);
   static constexpr int kWords = kCodes * kBits / 32;
   static constexpr int kXVectors = kCodes / 8;
@@ -104,8 +103,8 @@ struct Decoder {
   static constexpr int kSharedBytes = kCodeTableBytes + 256 * sizeof(float);
 
   // For a tile of `rows` rows of w, at most 256. A barrier must follow.
-  static __device__ __forceinline__ void build_tables(const Operands& op, int64_t tile_row, int rows) {
-    const Quantized& w = op.problem.w;
+  static __device__ __forceinline__ void build_tables(const Operands& op, const TileOrigin& tile, int rows) {
+    const Quantized w = op.problem.w.matrix(tile.matrix);
 #pragma unroll 1
     for (int i = threadIdx.x; i < 256; i += blockDim.x) {
       const float second = kBits == 4 ? code_value(i >> 4, w.layout.element) : 0.0f;
@@ -113,7 +112,7 @@ struct Decoder {
 #pragma unroll
       for (int j = 0; j < 8; ++j) shared_memory<uint4>()[8 * i + (i + j) % 8] = {entry, entry, entry, entry};
       if (kFloatScales || (!is_blocked(w.layout) && i >= rows)) continue;
-      float scale = carried_part(row_scale(w, op.w.blocks, min_of(tile_row + i, op.w.rows - 1)));
+      float scale = carried_part(row_scale(w, op.w.blocks, min_of(tile.w_row + i, op.w.rows - 1)));
       if (is_blocked(w.layout)) scale = multiplier<float>(i, w.layout, scale);
       shared_memory<float>()[kCodeTableBytes / 4 + i] = prescales_blocks(op) ? scale * kBlockPrescale : scale;
     }
@@ -128,14 +127,15 @@ struct Decoder {
     };
 
     // The warp's rows start at `offset` within the tile.
-    __device__ __forceinline__ Reader(const Operands& op, int64_t tile_row, int offset)
+    __device__ __forceinline__ Reader(const Operands& op, const TileOrigin& tile, int offset)
         : w_(op.w), layout_(op.problem.w.layout) {
       blocked_ = kFloatScales || is_blocked(layout_);
       halves_ = kParts == 2 && blocked_ && layout_.block_cols == 16;
-      const int64_t first_scale = w_.blocks.at(tile_row, 0);
-      codes_ = w_.data + tile_row * w_.pitch;
-      scales_ = static_cast<const uint8_t*>(op.problem.w.scale) + first_scale * scale_bytes();
-      if (kGeneral && layout_.has_zero_point) zero_points_ = op.problem.w.zero_point + first_scale;
+      const int64_t tile_row = tile.w_row, first_scale = w_.blocks.at(tile_row, 0);
+      const Quantized w = op.problem.w.matrix(tile.matrix);
+      codes_ = tile.w_data(op, 0);
+      scales_ = static_cast<const uint8_t*>(w.scale) + first_scale * scale_bytes();
+      if (kGeneral && layout_.has_zero_point) zero_points_ = w.zero_point + first_scale;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         const uint32_t row = row_in_tile(op, tile_row, offset, r);

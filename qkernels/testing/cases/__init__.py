@@ -42,6 +42,7 @@ from qkernels.testing.cases.inputs import (
 )
 from qkernels.testing.cases.products import (
     BAD_OFFSETS,
+    GPU_GROUPED,
     GPU_PRODUCTS,
     GROUPED,
     LARGE_GROUPED,
@@ -61,6 +62,7 @@ __all__ = [
     "EMBEDDINGS",
     "FORMATS",
     "FUSED",
+    "GPU_GROUPED",
     "GPU_PRODUCTS",
     "GROUPED",
     "HADAMARDS",

@@ -48,3 +48,8 @@ _COMPOSED = {
 }
 NAMED = formats.FORMATS
 FORMATS = {**NAMED, **_COMPOSED}
+# A product may also name these, each of which reaches a part of the CUDA kernels that the others do not.
+OPERAND_FORMATS = FORMATS | {
+    "nf4_2x32_fp16": Format("nf4", (2, 32), "fp16"),
+    "int4_2x64_zp": Format("int4", (2, 64), zero_point=True),
+}

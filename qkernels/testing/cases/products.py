@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 
 from qkernels.qtensor import QTensor
-from qkernels.testing.cases.formats import FORMATS, NAMED
+from qkernels.testing.cases.formats import FORMATS, NAMED, OPERAND_FORMATS
 from qkernels.testing.cases.inputs import (
     DTYPES,
     Case,
@@ -29,7 +29,7 @@ def _operand(
 ) -> Tensor | QTensor:
     if format == "float":
         return operand_values(shape, dtype, values, generator)
-    return stored(FORMATS[format], shape, dtype, values, generator)
+    return stored(OPERAND_FORMATS[format], shape, dtype, values, generator)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -225,7 +225,16 @@ def _large_grouped() -> Iterator[GroupedCase]:
 
 def _gpu_products() -> Iterator[ProductCase]:
     for name, dtype in itertools.product(("int8", "int8_tensor", "fp8", "fp8_tensor"), DTYPES):
-        yield ProductCase(name, name, (150, 136, 640), dtype, bias=True)  # CUTLASS has a kernel for each.
+        yield ProductCase(name, name, (150, 136, 640), dtype, bias=True)
+    for w, m in itertools.product(("nf4_2x32_fp16", "int4_2x64_zp"), (5, 13, 70)):
+        yield ProductCase("float", w, (m, 136, 672), torch.bfloat16)
+    # With the first, every CUTLASS kernel that a card has, for both 16-bit outputs.
+    for dtype in (torch.bfloat16, torch.float16):
+        for name, mnk in itertools.product(("int8", "fp8"), [(70, 136, 640), (17, 4104, 256)]):
+            yield ProductCase(name, name, mnk, dtype, bias=True, activation="silu")
+        for x, w in [("fp8_group", "fp8_block"), *((name, name) for name in ("nvfp4", "mxfp4", "mxfp8"))]:
+            yield from (ProductCase(x, w, (259, 136, 672), dtype, values) for values in ("normal", "signed"))
+        yield ProductCase("float", "int4_zp", (259, 136, 672), dtype, "signed", bias=True)
     dtypes = itertools.cycle(DTYPES)
     pairs = [
         (name, name) for name in ("int8", "int8_tensor", "fp8", "fp8_tensor", "fp8_e5m2", "mxfp8", "nvfp4")
@@ -239,6 +248,11 @@ def _gpu_products() -> Iterator[ProductCase]:
 
 
 GPU_PRODUCTS = unique(_gpu_products())  # Only worth their time on real hardware.
+GPU_GROUPED = [
+    GroupedCase(x, w, (700, 136, 640), ends, dtype, bias=True)
+    for x, w in [("int8", "int8"), ("fp8", "fp8_tensor"), ("fp8_group", "fp8_block"), ("float", "int4_zp")]
+    for dtype, ends in [(torch.bfloat16, (0, 1, 300, 300, 690)), (torch.float16, (0, 0))]
+]
 PRODUCTS, LARGE_PRODUCTS = (
     unique([*_products(), *_block_products(), *_bfloat_products()]),
     unique(_large_products()),

@@ -56,7 +56,7 @@ class Request {
   Layout layout(const std::string& name) const;  // From `name`.format, .rows and .cols.
   Quantized quantized(const std::string& name);  // From a QTensor; of a batch, its first matrix.
 
-  const Device& device() const { return device_; }
+  Device& device() { return device_; }
   void* scratch(int64_t bytes);  // Poisoned, and exactly this long.
 
   // What csrc/ops does with a problem.

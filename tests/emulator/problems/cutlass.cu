@@ -16,7 +16,7 @@ int SmId();  // Named by kernels for other architectures, and declared only for 
 #define __CUDACC_VER_MAJOR__ (CUDART_VERSION / 1000)
 #define __CUDACC_VER_MINOR__ (CUDART_VERSION % 1000 / 10)
 #define CUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL
-#include "cuda/gemm/gemm_cutlass.cuh"
+#include "cuda/cutlass/hopper.cuh"
 
 namespace qk::emulator {
 namespace {
@@ -40,11 +40,15 @@ TensorMap map_of(const Tma& tma) {
   return map;
 }
 
-template <class In, class Out>
+using namespace cuda::cutlass_gemm;
+
+template <class Description>
 void multiply(Request& r, const cuda::Operands& op) {
-  using Gemm = cuda::hopper::Gemm<In, Out>;
+  using Gemm = cuda::cutlass_gemm::Gemm<Description>;
   using Kernel = typename Gemm::Kernel;
-  const auto arguments = Gemm::arguments(op, r.device().index, r.integer("gpu.multiprocessors"));
+  using In = typename Gemm::In;
+  using Out = typename Gemm::Out;
+  const auto arguments = cuda::cutlass_gemm::arguments<Gemm>(op, r.device().index);
   if (!Kernel::can_implement(arguments)) fault("CUTLASS refuses the arguments");
   const auto params = Kernel::to_underlying_arguments(arguments, nullptr);
   const dim3 grid = Kernel::get_grid_shape(params);
@@ -63,37 +67,39 @@ void multiply(Request& r, const cuda::Operands& op) {
   const auto& w_scale = cute::get<2>(params.epilogue.thread);
   const auto& bias = cute::get<3>(params.epilogue.thread);
   const auto [m, n, k, batches] = params.problem_shape;
-  using One = cutlass::Array<float, 1>;
-  const auto one = [](auto value) { return One{{static_cast<float>(value)}}; };
+  using Two = cutlass::Array<float, 2>;
+  const auto twice = [](auto value) { return Two{{static_cast<float>(value), static_cast<float>(value)}}; };
   for (int row = 0; row < m; ++row) {
     for (int col = 0; col < n; ++col) {
       typename Gemm::Accumulator sum = 0;
       for (int i = 0; i < k; ++i)
         sum += typename Gemm::Accumulator(a.at<In>(row, i)) * typename Gemm::Accumulator(b.at<In>(col, i));
-      const One value = typename cuda::hopper::Finish<Gemm::kInt8>::template Function<One>()(
-          one(sum), one(x_scale.ptr_col[row * cute::get<0>(x_scale.dCol)]),
-          one(w_scale.ptr_row[col * cute::get<1>(w_scale.dRow)]),
-          one(bias.ptr_row != nullptr ? bias.ptr_row[col] : bias.null_default),
-          cute::get<4>(params.epilogue.thread));
-      d.at<Out>(row, col) = cutlass::NumericConverter<Out, float>()(value[0]);
+      d.at<Out>(row, col) = typename Finish<Gemm::kInt8, Out>::template Function<Two>()(
+          twice(sum), twice(x_scale.ptr_col[row * cute::get<0>(x_scale.dCol)]),
+          twice(w_scale.ptr_row[col * cute::get<1>(w_scale.dRow)]),
+          twice(bias.ptr_row != nullptr ? bias.ptr_row[col] : bias.null_default),
+          cute::get<4>(params.epilogue.thread))[col % 2];
     }
   }
 }
 
-// Of the six compiled kernels, one for each input type: they are slow to compile, and share `arguments`.
+// Two of the kernels, one for each width of output: they are slow to compile, and all share `arguments`.
 const Problem cutlass_product("cutlass", [](Request& r) {
+  using cuda::Cutlass;
   const Product p = product_of(r);
+  const int multiprocessors = r.integer("gpu.multiprocessors");
   const cuda::Plan plan =
-      cuda::plan_product(p, {90, static_cast<int>(r.integer("gpu.multiprocessors")), true});
+      cuda::plan_product(p, 0, {90, multiprocessors, set_of(Cutlass::int8) | set_of(Cutlass::e4m3_to_fp32)});
   if (plan.kernel != cuda::Kernel::cutlass || plan.x != cuda::PackAs::none || plan.w != cuda::PackAs::none) {
     fault("this product is not one that CUTLASS reads in place");
   }
-  const cuda::Operands op{p,
-                          plan,
-                          {p.x.data, p.m, p.k, nullptr, cuda::BlockFinder(p.x.layout)},
-                          {p.w.data, p.n, p.k, nullptr, cuda::BlockFinder(p.w.layout)}};
-  plan.math == cuda::Math::int8 ? multiply<int8_t, cutlass::bfloat16_t>(r, op)
-                                : multiply<cutlass::float_e4m3_t, float>(r, op);
+  cuda::Operands op{p,
+                    plan,
+                    {p.x.data, p.m, p.k, nullptr, cuda::BlockFinder(p.x.layout)},
+                    {p.w.data, p.n, p.k, nullptr, cuda::BlockFinder(p.w.layout)}};
+  op.multiprocessors = multiprocessors;
+  plan.cutlass == Cutlass::int8 ? multiply<hopper::Dense8<int8_t>>(r, op)
+                                : multiply<hopper::Dense8<hopper::E4m3, float>>(r, op);
 });
 
 }  // namespace

@@ -24,45 +24,69 @@ struct Fragments {
 };
 using Sums = std::array<uint32_t, 4>;
 
-struct ByteValues {
-  float of[3][256];
+struct Values {
+  float of_byte[3][256], of_half[65536];
 
-  ByteValues() {
+  Values() {
     for (int code = 0; code < 256; ++code) {
-      of[static_cast<int>(MmaType::int8)][code] = decode_element(code, kInt8);
-      of[static_cast<int>(MmaType::e4m3)][code] = decode_element(code, kE4m3);
-      of[static_cast<int>(MmaType::e5m2)][code] = decode_element(code, kE5m2);
+      of_byte[static_cast<int>(MmaType::int8)][code] = decode_element(code, kInt8);
+      of_byte[static_cast<int>(MmaType::e4m3)][code] = decode_element(code, kE4m3);
+      of_byte[static_cast<int>(MmaType::e5m2)][code] = decode_element(code, kE5m2);
     }
+    for (int code = 0; code < 65536; ++code) of_half[code] = decode_half<float>(code);
   }
-} const byte_values;
+} const values;
 
 QK_UNCHECKED float element(MmaType type, const uint32_t* words, int i) {
+  if (type == MmaType::half) return values.of_half[words[i / 2] >> i % 2 * 16 & 0xFFFF];
   if (type != MmaType::bfloat)
-    return byte_values.of[static_cast<int>(type)][words[i / 4] >> i % 4 * 8 & 0xFF];
+    return values.of_byte[static_cast<int>(type)][words[i / 4] >> i % 4 * 8 & 0xFF];
   const uint32_t bits = words[i / 2] >> i % 2 * 16 << 16;
   float value;
   __builtin_memcpy(&value, &bits, 4);
   return value;
 }
 
-// FP8 tensor cores align the products and the running sum to the largest, and cut them 13 bits below it.
-QK_UNCHECKED float short_sum(float c, const float* a, const float* b) {
-  float largest = __builtin_fabsf(c), plain = c;
-  for (int k = 0; k < 32; ++k) {
-    const float size = __builtin_fabsf(a[k] * b[k]);
-    largest = size > largest ? size : largest;
+// How FP8 tensor cores add, by the model in Microsoft's MMA-Sim. They take `terms` products at a time with
+// the running sum, and align them to the largest exponent. A product's is the sum of its factors', where a
+// subnormal has that of the least normal. Each is cut `bits` bits below that, and the total to `kept`.
+struct ShortSums {
+  int terms, bits, kept;
+};
+
+// That for sm_90 is wgmma's. Its mma keeps more, but this lets the tests hold the error bound to both rules.
+ShortSums short_sums_of(int arch) {
+  return arch == 89 ? ShortSums{16, 13, 13} : arch == 90 ? ShortSums{32, 13, 13} : ShortSums{32, 25, 23};
+}
+
+QK_UNCHECKED int exponent_of(float value, int least) {
+  uint32_t bits;
+  __builtin_memcpy(&bits, &value, 4);
+  const int exponent = static_cast<int>(bits >> 23 & 0xFF) - 127;
+  return exponent > least ? exponent : least;
+}
+
+QK_UNCHECKED float short_sum(float c, const float* a, const float* b, const ShortSums& rule, int least) {
+  float plain = c;
+  int top = exponent_of(c, -126);
+  for (int k = 0; k < rule.terms; ++k) {
+    const int exponent = exponent_of(a[k], least) + exponent_of(b[k], least);
+    top = a[k] * b[k] != 0 && exponent > top ? exponent : top;
     plain += a[k] * b[k];
   }
-  if (largest == 0 || !__builtin_isfinite(plain)) return plain;
-  const float units = ldexpf(1.0f, 13 - ilogbf(largest));
-  int32_t sum = static_cast<int32_t>(c * units);
-  for (int k = 0; k < 32; ++k) sum += static_cast<int32_t>(a[k] * b[k] * units);
-  return static_cast<float>(sum) / units;
+  if (!__builtin_isfinite(plain)) return plain;
+  const double units = __builtin_ldexp(1.0, rule.bits - top);
+  int64_t sum = static_cast<int64_t>(c * units);
+  for (int k = 0; k < rule.terms; ++k) sum += static_cast<int64_t>(a[k] * b[k] * units);
+  const int excess = sum == 0 ? 0 : 63 - __builtin_clzll(sum < 0 ? -sum : sum) - rule.kept;
+  if (excess > 0) sum -= sum % (int64_t{1} << excess);
+  return static_cast<float>(static_cast<double>(sum) / units);
 }
 
 QK_UNCHECKED void multiply(const Fragments* in, Sums* out) {
   const MmaType type = in[0].type;
-  const int bytes = type == MmaType::bfloat ? 2 : 1, depth = 32 / bytes;
+  const int bytes = type == MmaType::bfloat || type == MmaType::half ? 2 : 1, depth = 32 / bytes;
+  const ShortSums rule = short_sums_of(arch());
   // Looked up once, since calls out of an unchecked function are not inlined.
   static const struct Positions {
     Position a[2][kLanes][16], b[2][kLanes][8], c[kLanes][4];
@@ -92,7 +116,8 @@ QK_UNCHECKED void multiply(const Fragments* in, Sums* out) {
       float c;
       __builtin_memcpy(&c, &in[lane].c[i], 4);
       if (type == MmaType::e4m3 || type == MmaType::e5m2) {
-        c = short_sum(c, row, col);
+        const int least = (type == MmaType::e4m3 ? kE4m3 : kE5m2).min_exponent;
+        for (int k = 0; k < depth; k += rule.terms) c = short_sum(c, row + k, col + k, rule, least);
         __builtin_memcpy(&sums[i], &c, 4);
         continue;
       }
@@ -109,17 +134,24 @@ QK_UNCHECKED void multiply(const Fragments* in, Sums* out) {
   }
 }
 
-// A product of two bf16 is exact in fp64. The sum is exact too, unless a term is far too small to matter.
-QK_UNCHECKED uint32_t fma_bfloat(uint32_t a, uint32_t b, uint32_t c) {
-  const double sum = double{element(MmaType::bfloat, &a, 0)} * element(MmaType::bfloat, &b, 0) +
-                     element(MmaType::bfloat, &c, 0);
-  if (sum != sum) return 0x7FFF;
-  // Rounding to odd in fp32 first makes the second rounding the only one that shows.
+// A product of two 16-bit floats is exact in fp64. The sum is exact too, unless a term is far too small to
+// matter. It is rounded to odd in fp32, which makes the rounding to 16 bits the only one that shows.
+QK_UNCHECKED uint32_t fma_to_odd(MmaType type, uint32_t a, uint32_t b, uint32_t c) {
+  const double sum = double{element(type, &a, 0)} * element(type, &b, 0) + element(type, &c, 0);
+  if (sum != sum) return kNanBits;
   const float near = static_cast<float>(sum);
   uint32_t bits;
   __builtin_memcpy(&bits, &near, 4);
-  if (near != sum) bits = (bits - (__builtin_fabs(near) > __builtin_fabs(sum))) | 1;
+  return near == sum ? bits : (bits - (__builtin_fabs(near) > __builtin_fabs(sum))) | 1;
+}
+
+QK_UNCHECKED uint32_t fma_bfloat(uint32_t a, uint32_t b, uint32_t c) {
+  const uint32_t bits = fma_to_odd(MmaType::bfloat, a, b, c);
   return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+uint32_t fma_half(uint32_t a, uint32_t b, uint32_t c) {
+  return encode_half(bit_cast<float>(fma_to_odd(MmaType::half, a, b, c)));
 }
 
 struct Copy {
@@ -175,11 +207,23 @@ uint32_t shared_address(const void* shared) {
   return kSharedBase + static_cast<uint32_t>(static_cast<const uint8_t*>(shared) - shared_memory<uint8_t>());
 }
 
-uint32_t load_shared(uint32_t address) {
-  const uint8_t* shared = shared_memory<uint8_t>() + (address - kSharedBase);
-  check_shared(shared, 4, 4);
-  return *reinterpret_cast<const uint32_t*>(shared);
+static uint8_t* at_address(uint32_t address, size_t bytes) {
+  uint8_t* shared = shared_memory<uint8_t>() + (address - kSharedBase);
+  check_shared(shared, bytes, bytes);
+  return shared;
 }
+
+uint32_t load_shared(uint32_t address) { return *reinterpret_cast<const uint32_t*>(at_address(address, 4)); }
+
+uint4 load_shared_vector(uint32_t address) {
+  return *reinterpret_cast<const uint4*>(at_address(address, 16));
+}
+
+void copy_async(uint32_t shared, const void* global, bool valid) {
+  copy_async(at_address(shared, 16), global, valid);
+}
+
+void load_matrices(uint32_t (&out)[4], uint32_t shared) { load_matrices(out, at_address(shared, 16)); }
 
 // It might also have landed at once, so what was there is gone from now on.
 void copy_async(void* shared, const void* global, bool valid) {
@@ -209,6 +253,10 @@ void load_matrices(uint32_t (&out)[4], const void* shared) {
 QK_UNCHECKED uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t c) {
   for (int shift = 0; shift < 32; shift += 8) c += (a >> shift & 0xFF) * (b >> shift & 0xFF);
   return c;
+}
+
+uint32_t fma_half2(uint32_t a, uint32_t b, uint32_t c) {
+  return fma_half(a, b, c) | fma_half(a >> 16, b >> 16, c >> 16) << 16;
 }
 
 QK_UNCHECKED uint32_t fma_bfloat2(uint32_t a, uint32_t b, uint32_t c) {

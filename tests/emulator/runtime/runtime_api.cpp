@@ -1,5 +1,5 @@
-// The part of CUDA's runtime that launchers may call. Allocation and synchronisation are left out on purpose:
-// a launcher that used them could not be captured in a graph, and here it does not link.
+// The part of CUDA's runtime that launchers may call. One that allocated or waited could not be captured in a
+// graph. So allocation does not link, and waiting is a fault, except in the check of a kernel's first use.
 #include <map>
 #include <utility>
 #include <vector>
@@ -13,6 +13,8 @@ std::vector<Gpu> gpus;
 int current;
 int launches;
 char the_stream;
+bool capturing, may_wait;
+cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 std::map<std::pair<int, const void*>, size_t> raised_shared_limits;
 
 // The CUDA C++ Programming Guide's table of compute capabilities.
@@ -26,12 +28,22 @@ void check_stream(cudaStream_t stream) {
     fault("work was enqueued on another stream than the caller's");
 }
 
+void check_waiting(cudaStream_t stream) {
+  check_stream(stream);
+  if (!may_wait || capturing) fault("the host waits for the stream, which a graph cannot capture");
+  if (capture_mode != cudaStreamCaptureModeRelaxed) fault("waiting would spoil another thread's capture");
+}
+
 }  // namespace
+
+void allow_waiting(bool allowed) { may_wait = allowed; }
 
 // Makes the request's GPU the current device. Its stream is the only one that accepts work.
 Device use_device(const Request& request) {
   const auto number = [&](const char* name) { return static_cast<int>(request.integer(name)); };
-  const Gpu gpu{number("gpu.capability"), number("gpu.arch"), number("gpu.multiprocessors")};
+  const Gpu gpu{number("gpu.capability"), number("gpu.arch"), number("gpu.multiprocessors"),
+                number("gpu.serial")};
+  capturing = number("gpu.capturing");
   set_schedule(number("gpu.seed"), number("gpu.last_blocks"));
   // The backend caches properties by index, so each kind of card gets its own.
   const int count = static_cast<int>(gpus.size());
@@ -72,6 +84,7 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  if (capturing && capture_mode != cudaStreamCaptureModeRelaxed) fault("loading code may spoil the capture");
   *attributes = {};
   attributes->ptxVersion = arch();
   return arch() == 0 ? cudaErrorNoKernelImageForDevice : cudaSuccess;
@@ -109,6 +122,28 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
   check_stream(stream);
   memset(data, value, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
+  check_waiting(stream);
+  memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  check_waiting(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  check_stream(stream);
+  *status = capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return cudaSuccess;
 }
 

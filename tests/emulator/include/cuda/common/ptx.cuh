@@ -7,7 +7,7 @@
 
 namespace qk::emulator {
 
-enum class MmaType { int8, e4m3, e5m2, bfloat };
+enum class MmaType { int8, e4m3, e5m2, bfloat, half };
 
 // `c` is four int32 for int8, else four floats.
 void mma(MmaType type, void* c, const uint32_t* a, const uint32_t* b);
@@ -19,12 +19,14 @@ namespace qk::cuda::ptx {
 
 uint32_t shared_address(const void* shared);
 uint32_t load_shared(uint32_t address);
+uint4 load_shared_vector(uint32_t address);
 
 inline uint4 load_once(const void* global) { return __ldg(static_cast<const uint4*>(global)); }
 
 inline void prefetch(const void* global) { __ldg(static_cast<const uint8_t*>(global)); }
 
 void copy_async(void* shared, const void* global, bool valid);
+void copy_async(uint32_t shared, const void* global, bool valid);
 void commit_copies();
 
 template <int kPending>
@@ -33,8 +35,11 @@ void wait_copies() {
 }
 
 void load_matrices(uint32_t (&out)[4], const void* shared);
+void load_matrices(uint32_t (&out)[4], uint32_t shared);
 inline uint32_t block_index() { return blockIdx.x; }
 inline uint32_t keep_or_zero(uint32_t value, bool keep) { return keep ? value : 0; }
+inline uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) { return (value & mask) ^ flip; }
+uint32_t fma_half2(uint32_t a, uint32_t b, uint32_t c);
 uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t c);
 uint32_t fma_bfloat2(uint32_t a, uint32_t b, uint32_t c);
 
@@ -44,6 +49,10 @@ inline void mma_int8(int32_t (&c)[4], const uint32_t (&a)[4], const uint32_t (&b
 
 inline void mma_bfloat(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
   emulator::mma(emulator::MmaType::bfloat, c, a, b);
+}
+
+inline void mma_half(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  emulator::mma(emulator::MmaType::half, c, a, b);
 }
 
 inline void mma_e4m3(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {

@@ -1,0 +1,76 @@
+// Copies block scales to scratch in the layouts of scale_layouts.h.
+#include <algorithm>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/gemm/kernels.h"
+#include "cuda/gemm/scale_layouts.h"
+
+namespace qk::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// A block swizzles 8 tiles that lie side by side, and a thread writes 16 bytes of one. A warp then reads and
+// writes whole sectors of 32 bytes.
+constexpr int kTilesInBlock = kThreads / 32;
+
+QK_INLINE int64_t swizzling_blocks(const Layout& layout) {
+  const SwizzledScales to(layout);
+  return to.row_tiles * ceil_div(to.col_tiles, kTilesInBlock);
+}
+
+__device__ __forceinline__ uint32_t four_scales(const Quantized& q, int64_t row, int64_t block) {
+  const int64_t blocks = q.layout.col_blocks;
+  if (row >= q.layout.rows) return 0;
+  const uint8_t* from = static_cast<const uint8_t*>(q.scale) + row * blocks + block;
+  if (block + 4 <= blocks && reinterpret_cast<uintptr_t>(from) % 4 == 0)
+    return __ldg(reinterpret_cast<const uint32_t*>(from));
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) word |= block + i < blocks ? uint32_t{from[i]} << 8 * i : 0;
+  return word;
+}
+
+// blockIdx.y is 0 for x and 1 for w.
+__global__ void __launch_bounds__(kThreads) swizzle_scales_kernel(const __grid_constant__ Operands op) {
+  const Quantized& q = blockIdx.y == 0 ? op.problem.x : op.problem.w;
+  const SwizzledScales to(q.layout);
+  const uint32_t across = ceil_div(to.col_tiles, kTilesInBlock), row_tile = blockIdx.x / across;
+  const int64_t col_tile = int64_t{blockIdx.x % across} * kTilesInBlock + threadIdx.x % kTilesInBlock;
+  if (row_tile >= to.row_tiles || col_tile >= to.col_tiles) return;
+  const int64_t row = int64_t{row_tile} * 128 + threadIdx.x / kTilesInBlock, block = 4 * col_tile;
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = four_scales(q, row + 32 * i, block);
+  auto* scales = static_cast<uint8_t*>(blockIdx.y == 0 ? op.x.scales : op.w.scales);
+  *reinterpret_cast<uint4*>(scales + to.offset(row, block)) = {words[0], words[1], words[2], words[3]};
+  // The tensor cores' e4m3 scales have no sign.
+  if (op.redo != nullptr && ((words[0] | words[1] | words[2] | words[3]) & 0x80808080u) != 0) *op.redo = 1;
+}
+
+// A warp writes 32 rows of one block, and its neighbours the next blocks, which they find in L1.
+__global__ void __launch_bounds__(kThreads) transpose_scales_kernel(const __grid_constant__ Operands op) {
+  const Quantized& x = op.problem.x;
+  const TransposedScales to(x.layout);
+  const uint32_t across = ceil_div(to.blocks, kThreads / kWarpSize);
+  const int64_t row = int64_t{blockIdx.x / across} * kWarpSize + threadIdx.x % kWarpSize;
+  const int64_t block = int64_t{blockIdx.x % across} * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  if (row >= to.pitch || block >= to.blocks) return;
+  static_cast<float*>(op.x.scales)[to.index(row, block)] =
+      row < x.layout.rows ? static_cast<const float*>(x.scale)[row * to.blocks + block] : 0.0f;
+}
+
+}  // namespace
+
+void run_arrange_scales(const Operands& op, const Device& device) {
+  const Layout &x = op.problem.x.layout, &w = op.problem.w.layout;
+  if (op.plan.math == Math::block_scaled) {
+    const int64_t blocks = std::max(swizzling_blocks(x), swizzling_blocks(w));
+    launch("swizzling scales", swizzle_scales_kernel, {blocks, kThreads, 0, 2}, device, op);
+  } else {
+    const int64_t blocks = ceil_div(x.rows, kWarpSize) * ceil_div(x.col_blocks, kThreads / kWarpSize);
+    launch("transposing scales", transpose_scales_kernel, {blocks, kThreads}, device, op);
+  }
+}
+
+}  // namespace qk::cuda

@@ -1,0 +1,146 @@
+"""The check of a CUTLASS kernel's first use, with faults planted in the loop that stands in for it."""
+
+import dataclasses
+import itertools
+import re
+
+import pytest
+import torch
+
+import qkernels as qk
+from qkernels.testing import checks
+from qkernels.testing.cases import GroupedCase, ProductCase
+
+from .products import grouped_linear, linear
+from .program import ROOT, Gpu
+
+pytestmark = pytest.mark.slow
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+SERIALS = itertools.count(1)
+
+# For each kernel, a card that has it and a product that reaches it.
+REACHING = {
+    "int8": (90, ProductCase("int8", "int8_tensor", (130, 24, 75), BF16)),
+    "e4m3": (120, ProductCase("fp8_tensor", "fp8", (130, 24, 80), F16)),
+    "int8_to_fp32": (90, ProductCase("int8", "int8", (70, 24, 80), F32)),
+    "e4m3_to_fp32": (90, ProductCase("fp8", "fp8", (70, 24, 80), F32)),
+    "int8_few_rows": (90, ProductCase("int8", "int8", (17, 72, 80), BF16)),
+    "e4m3_few_rows": (90, ProductCase("fp8", "fp8", (70, 24, 80), F16)),
+    "e4m3_blocks": (90, ProductCase("fp8_group", "fp8_block", (67, 136, 1170), BF16)),
+    "bfloat": (90, ProductCase("float", "nf4", (257, 24, 130), BF16)),
+    "half": (100, ProductCase("float", "int4_zp", (257, 24, 264), F16)),
+    "grouped_int8": (90, GroupedCase("int8", "int8", (100, 8, 80), (0, 70, 97), BF16)),
+    "grouped_e4m3": (90, GroupedCase("fp8", "fp8_tensor", (100, 8, 80), (5, 5, 100), F16)),
+    "grouped_e4m3_blocks": (90, GroupedCase("fp8_group", "fp8_block", (100, 136, 272), (1, 70, 97), BF16)),
+    "nvfp4": (100, ProductCase("nvfp4", "nvfp4", (130, 264, 608), BF16)),
+    "mxfp4": (120, ProductCase("mxfp4", "mxfp4", (260, 24, 1056), BF16)),
+    "mxfp8": (100, ProductCase("mxfp8", "mxfp8", (70, 24, 128), F16)),
+}
+
+
+def new_card(capability):
+    return Gpu(capability, capability, serial=next(SERIALS))
+
+
+def run(program, gpu, inputs, cutlass="checked", **options):
+    """Whichever kernel did it, the result must be right."""
+    grouped = "offsets" in inputs
+    out, plan = (grouped_linear if grouped else linear)(program, gpu, **inputs, cutlass=cutlass, **options)
+    (checks.check_grouped if grouped else checks.check_product)(out, **inputs, tensor_cores=True)
+    return plan
+
+
+def verdicts(plan):
+    lines = [line.split("\t") for line in plan["checked"].splitlines()]
+    return {kernel: verdict for device, kernel, verdict in lines if int(device) == plan["device"]}
+
+
+def with_bias(case):
+    return dataclasses.replace(case, bias=True).inputs()
+
+
+@pytest.mark.parametrize("kernel", REACHING)
+def test_a_right_kernel_is_checked_once_and_then_used(product_program, kernel):
+    capability, case = REACHING[kernel]
+    gpu = new_card(capability)
+    first, second = (run(product_program, gpu, with_bias(case)) for _ in range(2))
+    assert (first["cutlass"], first["warnings"], verdicts(first)) == (kernel, 0, {kernel: "passed"})
+    assert first["allocations"] > 0 and (second["cutlass"], second["allocations"]) == (kernel, 0)
+
+
+@pytest.mark.parametrize(
+    ("planted", "cause"),
+    [("wrong", r"1 of \d+ results were wrong"), ("unwritten", "264 of"), ("refused", "invalid argument")],
+)
+def test_a_faulty_kernel_is_switched_off_with_one_warning(product_program, planted, cause):
+    gpu, inputs = new_card(90), REACHING["int8_few_rows"][1].inputs()
+    with pytest.raises((AssertionError, RuntimeError)):  # Unchecked, the fault would reach the user.
+        run(product_program, gpu, inputs, "trusted", planted=planted)
+    first, second = (run(product_program, gpu, inputs, planted=planted) for _ in range(2))
+    assert (first["kernel"], first["warnings"]) == ("gemm", 1)
+    assert re.search(f"int8_few_rows.*cuda:{first['device']}.*{cause}.*switched off", first["warning"])
+    assert re.match(f"switched off: .*{cause}", verdicts(second)["int8_few_rows"])
+    assert (second["kernel"], second["warnings"], second["allocations"]) == ("gemm", 0, 0)
+
+
+def test_a_verdict_is_for_one_kernel_on_one_card(product_program):
+    inputs, gpu = REACHING["int8_few_rows"][1].inputs(), new_card(90)
+    assert run(product_program, gpu, inputs, planted="refused")["kernel"] == "gemm"
+    assert run(product_program, gpu, REACHING["e4m3_few_rows"][1].inputs())["kernel"] == "cutlass"
+    assert run(product_program, new_card(90), inputs)["kernel"] == "cutlass"
+
+
+def test_a_capture_uses_only_what_has_been_checked(product_program):
+    """Waiting during a capture is a fault in the emulator. This is also the card's first call of all."""
+    inputs, gpu = REACHING["int8_few_rows"][1].inputs(), new_card(90)
+    capturing = dataclasses.replace(gpu, capturing=True)
+    before = run(product_program, capturing, inputs, planted="wrong")
+    assert (before["kernel"], before["allocations"], verdicts(before)) == ("gemm", 0, {})
+    assert run(product_program, gpu, inputs)["kernel"] == "cutlass"
+    assert run(product_program, capturing, inputs)["kernel"] == "cutlass"
+
+
+def test_the_stand_in_has_the_real_kernels():
+    def named(text):
+        return set(re.findall(r"Cutlass::(\w+)", text))
+
+    files = (ROOT / "csrc/cuda/cutlass").glob("*.cu")
+    real = {re.search(r"_sm(\d+)a", file.name)[1]: named(file.read_text()) for file in files}
+    offers = re.findall(
+        r"offer\((\d+),\s*\{(.*?)\}", (ROOT / "tests/emulator/problems/stand_in.cu").read_text(), re.S
+    )
+    assert {capability: named(text) for capability, text in offers}.items() >= real.items()
+    assert set.union(*real.values()) <= set(REACHING)
+
+
+# ---- What is prepared for the kernels, on values that a trial does not have
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("w", [*qk.FORMATS, "int8_rows_zp", "int3_1x128_fp16_zp", "int4_1x7"])
+def test_weights_decoded_to_scratch(product_program, w, dtype):
+    inputs = ProductCase("float", w, (257, 8, 160), dtype, "signed", bias=True).inputs()
+    if run(product_program, Gpu(), inputs, "trusted")["kernel"] != "cutlass":
+        assert dtype == F16 or "e5m2" in w
+
+
+def test_a_weight_past_fp16s_range_is_redone(product_program):
+    inputs = ProductCase("float", "int4_group", (257, 8, 64), F16).inputs()
+    inputs["x"].mul_(2.0**-10)
+    inputs["w"].scale[3, 1] = 30000
+    assert run(product_program, Gpu(), inputs, "trusted")["cutlass"] == "half"
+
+
+@pytest.mark.parametrize("side", ["x", "w"])
+def test_a_negative_nvfp4_scale_is_redone(product_program, side):
+    """The tensor cores, like the stand-in, would drop its sign."""
+    inputs = ProductCase("nvfp4", "nvfp4", (70, 8, 96), BF16, bias=True, activation="relu").inputs()
+    inputs[side].scale.view(torch.uint8)[5, 5] |= 0x80
+    assert run(product_program, Gpu(100, 100), inputs, "trusted")["cutlass"] == "nvfp4"
+
+
+@pytest.mark.parametrize("ends", [(0, 0, 0), (70, 60, 97), (1, 2, 101)])
+def test_cutlass_gets_no_rows_from_empty_or_bad_offsets(product_program, ends):
+    inputs = GroupedCase("int8", "int8", (100, 8, 32), ends, BF16).inputs()
+    assert run(product_program, Gpu(), inputs, "trusted")["cutlass"] == "grouped_int8"
