@@ -11,19 +11,23 @@ from torch import Tensor
 
 from qkernels.algorithms.moments import Statistics
 
+# Most of the drift is noise, which the step fits too. With 8 rows for each column, about half of a step that
+# was fitted to one half of the data held up on the other half.
+CAUTION = 0.8
+
 
 class Aim:
     """Made once for an input, and called for each weight that multiplies it."""
 
     def __init__(self, seen: Statistics) -> None:
         assert seen.products is not None and seen.drift is not None
-        self.drift = seen.drift
+        self.drift, self.share = seen.drift, 1 / (1 + CAUTION * seen.scarcity)
         self.factor, self.failed = torch.linalg.cholesky_ex(seen.products)
 
     def __call__(self, weight: Tensor) -> Tensor:
-        """``W + W D H^-1``. The Hessian is shrunk, which keeps V near W wherever the data says little."""
+        """W and a share of ``W D H^-1``, where D is the drift and H the shrunk Hessian."""
         if self.failed:
             return weight
         step = torch.cholesky_solve(self.drift.t() @ weight.float().t(), self.factor).t()
-        aimed = (weight + step).to(weight.dtype)
+        aimed = (weight + self.share * step).to(weight.dtype)
         return aimed if bool(aimed.isfinite().all()) else weight

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,12 +12,22 @@ from qkernels.algorithms.recipe import Recipe, aims
 from qkernels.algorithms.rounding import ROUNDERS, Moments
 from qkernels.algorithms.statistics import Observation
 from qkernels.algorithms.transforms import Transform
+from qkernels.functional import linear, quantize
 from qkernels.model import ranks
 
 STRIP = 192  # Columns of the upper triangle in one product. The lower one is never computed.
 # Measured products fit their own data better than any other. So each channel's square is raised by shares of
-# itself and of the median one. These suit 8 rows for each column, and fall with the root of the rows.
-OWN_SHARE, MEDIAN_SHARE = 0.1, 0.15
+# itself and of the median one. They are multiplied by the data's scarcity.
+OWN_SHARE, MEDIAN_SHARE = 0.15, 0.2
+# A language model's first token may be hundreds of times as long as the rest, and would then decide alone.
+# Its error counts only in proportion, since a norm follows. So a row is cut to this many times the median.
+LONGEST_ROW = 4
+DRIFT_ROWS = 1024  # That share a scale.
+
+
+def _shortening(lengths: Tensor) -> Tensor:
+    typical = torch.where(lengths > 0, lengths, torch.nan).nanmedian()
+    return torch.where(lengths > LONGEST_ROW * typical, LONGEST_ROW * typical / lengths, 1)[:, None]
 
 
 class Statistics:
@@ -43,17 +54,23 @@ class Statistics:
         """``x`` is rows. ``exact`` is the float model's."""
         self.observation.add(x)
         self.rows += len(x)
+        if len(x) == 0:
+            return
         x = x.to(self._squares)
+        lengths = torch.linalg.vector_norm(x, dim=1)
+        drift, shortening = None if exact is None else exact.to(x) - x, _shortening(lengths)
+        x = x * shortening
         if self.products is None:
             self._squares += x.square().sum(0)
             return
         for start in range(0, x.shape[1], STRIP):
             self.products[start : start + STRIP, start:].addmm_(x[:, start : start + STRIP].t(), x[:, start:])
-        if self.drift is not None and exact is not None:
-            drift = exact.to(x) - x
+        if self.drift is not None and drift is not None:
             # A row that is further off than its own length is another token's, or was routed otherwise.
-            drift[~(drift.norm(dim=1) < x.norm(dim=1))] = 0
-            self.drift.addmm_(drift.t(), x)
+            drift[~(torch.linalg.vector_norm(drift, dim=1) < lengths)] = 0
+            # In int8, which is several times as quick. Its error is far below that of sampling.
+            for pair in zip(drift.mul_(shortening).split(DRIFT_ROWS), x.split(DRIFT_ROWS), strict=True):
+                self.drift += linear(*(quantize(rows.t(), "int8") for rows in pair))
 
     def finish(self) -> None:
         """Joins the processes' sums, and turns them into shrunk means."""
@@ -72,10 +89,14 @@ class Statistics:
         if len(alive) == 0 or not bool(alive.sum().isfinite()):  # All zeros, or too large to square.
             self._squares, self.products, self.drift = torch.ones_like(self._squares), None, None
             return
-        scarcity = (8 * len(self._squares) / rows) ** 0.5
-        added = scarcity * (OWN_SHARE * self._squares + MEDIAN_SHARE * alive.median())
+        added = self.scarcity * (OWN_SHARE * self._squares + MEDIAN_SHARE * alive.median())
         if self.products is not None:
             self.products.diagonal().copy_(self._squares + added)
+
+    @property
+    def scarcity(self) -> float:
+        """How much of what was measured is chance. It is 1 with 8 rows for each column."""
+        return math.sqrt(8 * len(self._squares) / max(self.rows, 1))
 
     @property
     def rms(self) -> Tensor:

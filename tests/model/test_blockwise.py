@@ -81,6 +81,11 @@ def test_aiming_at_the_float_model_makes_up_for_an_earlier_layer(monkeypatch):
     assert aimed < 0.8 * error(chain, "int8", **BEST, **options)
 
 
+def test_a_few_huge_rows_do_not_decide_alone():
+    huge = torch.cat([X, 1000 * randn(4, 64)])
+    assert error(net(), INT3, **BEST, calibrate=on(huge)) < 1.3 * error(net(), INT3, **BEST)
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "vit", "gemma3", "mixtral", "gpt_oss", "llama4"])
 def test_architectures_improve_and_reload(kind, tmp_path):
     original = transformer(kind, num_labels=64)
