@@ -244,8 +244,11 @@ def _guarded(result: Any, values: Tensor) -> Any:
 
 
 def is_view_of(part: Any, whole: Tensor) -> bool:
-    # Not by _base, which inference mode does not keep.
-    return type(part) is Tensor and part is not whole and torch._C._is_alias_of(part, whole)  # type: ignore[attr-defined]
+    # A guarded base would have a base in turn, and torch.compile follows them to the end.
+    if type(part) is not Tensor or part is whole or part is whole._base:
+        return False
+    # Not by part._base, which inference mode does not keep.
+    return torch._C._is_alias_of(part, whole)  # type: ignore[attr-defined]
 
 
 def dispatch(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
