@@ -110,8 +110,8 @@ def test_the_stand_in_has_the_real_kernels():
     offers = re.findall(
         r"offer\((\d+),\s*\{(.*?)\}", (ROOT / "tests/emulator/problems/stand_in.cu").read_text(), re.S
     )
-    assert {capability: named(text) for capability, text in offers}.items() >= real.items()
-    assert set.union(*real.values()) <= set(REACHING)
+    assert {capability: named(text) for capability, text in offers} == real
+    assert set.union(*real.values()) == set(REACHING)
 
 
 # ---- What is prepared for the kernels, on values that a trial does not have

@@ -13,8 +13,8 @@
 namespace qk::cuda {
 namespace {
 
-// Every edge is ragged, and k wraps the deepest pipeline. Told that the card has so few multiprocessors, a
-// persistent kernel gives each of its blocks several tiles.
+// Every edge is ragged, and k wraps the deepest pipeline. Told that the card has so few multiprocessors,
+// Hopper's persistent kernels give each block several tiles.
 constexpr int64_t kRows = 301, kFewRows = 75, kCols = 264, kDepth = 19 * 128 + 32;
 constexpr int kMultiprocessors = 4;
 // An empty expert, a single row, a second tile, and rows left over.
@@ -142,8 +142,8 @@ class Maker {
   std::minstd_rand random_;
 };
 
-// The second dtype of a case also covers the other arguments that a kernel reads at run time: one scale for
-// the tensor in place of one for each row, and an activation.
+// A case's two dtypes also differ in the other arguments that a kernel reads at run time. The second has one
+// scale for the tensor in place of one for each row, a bias and an activation.
 GroupedProduct make_problem(const Case& c, DType out, Maker& maker) {
   const bool second = out != c.outs.front();
   const auto varied = [&](Format format) {
@@ -158,7 +158,7 @@ GroupedProduct make_problem(const Case& c, DType out, Maker& maker) {
     p.x_dense = maker.dense(out, p.m * p.k);
   }
   p.w = maker.quantized(varied(c.w), matrices, p.n);
-  p.bias = maker.dense(out, matrices * p.n);
+  if (out == c.outs.back()) p.bias = maker.dense(out, matrices * p.n);
   p.activation = second ? Activation::relu : Activation::none;
   p.out_dtype = out;
   return {p, c.grouped ? matrices : 0, c.grouped ? maker.upload(kOffsets) : nullptr};

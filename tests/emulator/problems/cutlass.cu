@@ -93,11 +93,11 @@ const Problem cutlass_product("cutlass", [](Request& r) {
   if (plan.kernel != cuda::Kernel::cutlass || plan.x != cuda::PackAs::none || plan.w != cuda::PackAs::none) {
     fault("this product is not one that CUTLASS reads in place");
   }
-  cuda::Operands op{p,
-                    plan,
-                    {p.x.data, p.m, p.k, nullptr, cuda::BlockFinder(p.x.layout)},
-                    {p.w.data, p.n, p.k, nullptr, cuda::BlockFinder(p.w.layout)}};
-  op.multiprocessors = multiprocessors;
+  const auto operand = [&](const Quantized& q) {
+    return cuda::Operand{q.data, q.layout.rows, p.k, nullptr, cuda::BlockFinder(q.layout), nullptr};
+  };
+  const cuda::Operands op{p,       plan,    operand(p.x), operand(p.w),   nullptr,
+                          nullptr, nullptr, nullptr,      multiprocessors};
   plan.cutlass == Cutlass::int8 ? multiply<hopper::Dense8<int8_t>>(r, op)
                                 : multiply<hopper::Dense8<hopper::E4m3, float>>(r, op);
 });
