@@ -244,11 +244,11 @@ def _guarded(result: Any, values: Tensor) -> Any:
 
 
 def is_view_of(part: Any, whole: Tensor) -> bool:
-    # A guarded base would have a base in turn, and torch.compile follows them to the end.
-    if type(part) is not Tensor or part is whole or part is whole._base:
+    if type(part) is not Tensor or part is whole or is_compiling():
         return False
-    # Not by part._base, which inference mode does not keep.
-    return torch._C._is_alias_of(part, whole)  # type: ignore[attr-defined]
+    # Not by part._base, which inference mode does not keep. A guarded base would have a base
+    # in turn, and torch.compile follows them to the end.
+    return torch._C._is_alias_of(part, whole) and part is not whole._base  # type: ignore[attr-defined]
 
 
 def dispatch(name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
