@@ -141,9 +141,15 @@ def _text(args: argparse.Namespace, count: int) -> tuple[Any, Any, Tensor | None
 
 def _open(args: argparse.Namespace, config: Any, stack: ExitStack) -> tuple[Any, Any, list[Path]]:
     """The model, what holds its weights, and their safetensors files."""
+    cls = options.architecture(config)
+    try:
+        language.check_loading_versions("reading one block at a time")
+    except ImportError as reason:
+        print(f"Loading the whole model, since {reason}")
+        return options.load_model(cls, args), Store(), sorted(Path(args.model).glob("*.safetensors"))
     from qkernels.cli import streaming  # It imports transformers.
 
-    cls, files = options.architecture(config), streaming.weight_files(args.model)
+    files = streaming.weight_files(args.model)
     # Folding reads many weights at once, and a quantized checkpoint's tensors are not its weights.
     if args.fold or not files or not hasattr(cls, "_from_config") or hasattr(config, "quantization_config"):
         return options.load_model(cls, args), Store(), files

@@ -231,6 +231,15 @@ def test_what_needs_a_newer_transformers_says_so(tmp_path, monkeypatch):
         qk.from_pretrained(tmp_path)
 
 
+def test_the_command_line_needs_no_newer_transformers(tmp_path, monkeypatch, capsys):
+    transformer("llama").save_pretrained(tmp_path / "float")
+    monkeypatch.setattr("transformers.__version__", "5.0.0")
+    assert (
+        main(["quantize", str(tmp_path / "float"), "--weight", "int8", "--out", str(tmp_path / "out")]) == 0
+    )
+    assert "Loading the whole model" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("part", ["one layer", "a block", "all but the head"])
 def test_a_model_saves_whichever_part_was_quantized(part, tmp_path, monkeypatch):
     save = inspect.unwrap(hf.PreTrainedModel.save_pretrained)  # As in a new process.
