@@ -24,7 +24,7 @@ CXX_FILES = $(shell find $(wildcard csrc tests examples benchmarks) -type f \
 COMPILE = "$(BIN)/python" setup.py --quiet build_ext --inplace 2>&1 \
 	| sed -uE 's|^(\[[0-9/]+\]) .* -c .*/(csrc/[^ ]+) -o .*|\1 \2|'
 
-.PHONY: help build test test-slow gpu-check gpu-check-wheels checkpoints vllm-check compare-llama-cpp demo lint format dist clean
+.PHONY: help build test test-slow gpu-check gpu-check-wheels checkpoints vllm-check compare-llama-cpp compare-accuracy demo lint format dist clean
 
 help: ## list the targets
 	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 20
@@ -103,3 +103,13 @@ dist: $(VENV)/.tools-dist ## build the sdist and, from it, the wheel; audit both
 
 clean: ## remove what was built, but not .venv
 	rm -rf build dist qkernels/_C*.so
+
+# Its own environment, for the same reason.
+$(VENV)/llmcompressor/.installed: | $(VENV)/.torch
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/pip" install --quiet --no-compile torch==2.13.0 accelerate llmcompressor==0.15.0
+	@touch $@
+
+compare-accuracy: $(VENV)/.with-models $(VENV)/llmcompressor/.installed ## KL beside llm-compressor and GGUF (docs/accuracy.md)
+	@$(PIP) gguf matplotlib
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m benchmarks.recipes --llmcompressor "$(VENV)/llmcompressor/bin/python" $(ARGS)

@@ -240,6 +240,18 @@ def test_the_scripts_run(folder, script, arguments, expected, monkeypatch, capsy
     assert expected in capsys.readouterr().out
 
 
+def test_the_recipes_benchmark_runs(folder, text, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("gguf"), pytest.importorskip("matplotlib")
+    monkeypatch.syspath_prepend(ROOT)
+    rows = ["fp32", "GGUF Q4_0", "int3:1:64:fp16:floor:zp", "int8/int8"]
+    options = ["--model", folder, "--work", tmp_path, "--first-window", 0, "--rows", *rows]
+    monkeypatch.setattr(sys, "argv", ["recipes", *map(str, [text, text, *options])])
+    assert runpy.run_module("benchmarks.recipes")["main"]() == 0
+    (results,) = json.loads((tmp_path / "results.json").read_text()).values()
+    assert sorted(results, key=lambda row: results[row]["kl"]) == [rows[0], rows[3], rows[1], rows[2]]
+    assert (tmp_path / "kl.png").is_file()
+
+
 def test_the_accuracy_table_runs(folder, text, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["accuracy.py", str(text), str(text), "--models", str(folder)])
     assert runpy.run_path(str(ROOT / "benchmarks/accuracy.py"))["main"]() == 0

@@ -1,0 +1,1 @@
+"""Accuracy at low bits, beside llm-compressor and GGUF."""
