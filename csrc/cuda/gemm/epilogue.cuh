@@ -126,6 +126,7 @@ class Stripe {
  private:
   static constexpr bool kExact = std::is_integral_v<Accumulator>;
 
+  // The compiler would split a plain store of a vector, to share its parts with the other branch.
   __device__ __forceinline__ void store_values(int64_t index, float (&values)[4]) const {
     const Product& p = op_.problem;
     const bool one_access = p.n % 4 == 0 && reinterpret_cast<uintptr_t>(p.out) % 16 == 0;
@@ -136,7 +137,7 @@ class Stripe {
       };
       const uint2 words = p.out_dtype == DType::float16 ? round_to(__half{}) : round_to(__nv_bfloat16{});
       uint16_t* to = static_cast<uint16_t*>(p.out) + index;
-      if (one_access) return void(*reinterpret_cast<uint2*>(to) = words);
+      if (one_access) return __stwb(reinterpret_cast<uint2*>(to), words);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (col_ + i < p.n) to[i] = static_cast<uint16_t>((i < 2 ? words.x : words.y) >> i % 2 * 16);
@@ -150,7 +151,7 @@ class Stripe {
       words.at[i] = kExact && p.out_dtype == DType::int32 ? __float2int_rn(values[i]) : bits_of(values[i]);
     }
     int32_t* to = static_cast<int32_t*>(p.out) + index;
-    if (one_access) return void(*reinterpret_cast<Sums<int32_t>*>(to) = words);
+    if (one_access) return __stwb(reinterpret_cast<int4*>(to), bit_cast<int4>(words));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (col_ + i < p.n) to[i] = words.at[i];

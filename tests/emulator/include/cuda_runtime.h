@@ -99,6 +99,12 @@ T __ldg(const T* pointer) {
 }
 
 template <class T>
+void __stwb(T* pointer, T value) {
+  qk::emulator::check_global(pointer, sizeof(T));
+  *pointer = value;
+}
+
+template <class T>
 T atomicMax(T* pointer, T value) {
   const T old = *pointer;
   *pointer = old > value ? old : value;
