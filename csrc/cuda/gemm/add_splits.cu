@@ -10,7 +10,7 @@ namespace {
 constexpr int kMostThreads = 256;
 
 template <class Accumulator>
-__global__ void __launch_bounds__(kMostThreads) add_splits_kernel(const __grid_constant__ Operands op) {
+__global__ void __launch_bounds__(kMostThreads, 2) add_splits_kernel(const __grid_constant__ Operands op) {
   const TileOrigin tile(op, {op.plan.tile.x_rows, kWarpSize});
   if (tile.x_rows == 0) return;
   const ColumnTerms terms(op, tile.matrix, tile.w_row + threadIdx.x % kWarpSize);

@@ -58,7 +58,6 @@ __global__ void __launch_bounds__(kWRows, 256 / kWRows)
   Weights::build_tables(op, tile, kWRows);
   __syncthreads();
 
-  const bool second_half = tile.x_rows > 64;
   float sums[2][kGroups][4] = {};
 #pragma unroll 1
   for (uint32_t step = first_step; step < steps; ++step) {
@@ -81,7 +80,8 @@ __global__ void __launch_bounds__(kWRows, 256 / kWRows)
       const uint4* from = stages + stage % 2 * kStageVectors + vector_index(lane / kQuad, j, lane % kQuad);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        if (group == 8 && !second_half) break;
+        // Besides saving work, the branch keeps ptxas from running so far ahead that it spills.
+        if (group > 0 && group % 4 == 0 && 8 * group >= tile.x_rows) break;
         const uint4 v = from[8 * group * kRowVectors];
         const uint32_t b[4] = {v.x, v.y, v.z, v.w};
         Weights::Core::add(sums[0][group], a[0], b);
