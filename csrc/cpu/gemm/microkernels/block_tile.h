@@ -48,7 +48,9 @@ __attribute__((noinline)) void multiply_block_tile(const BlockTile& tile) {
       for (int v = 0; v < kVectors; ++v) rows[v] = load<U>(x + (word * kVectors + v) * kLanes);
       QK_UNROLL
       for (int r = 0; r < kBlockRows; ++r) {
-        const U weight = splat<U>((r < kHalf ? low : high)[r % kHalf * stride + word]);
+        // In one expression with its index, this is miscompiled by GCC 12's UBSan.
+        const uint32_t* const half = r < kHalf ? low : high;
+        const U weight = splat<U>(half[r % kHalf * stride + word]);
         QK_UNROLL
         for (int v = 0; v < kVectors; ++v) partials[r][v] = Codes::dot(partials[r][v], weight, rows[v]);
       }
