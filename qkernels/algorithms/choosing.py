@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ def ends_of(rows: Tensor) -> Tensor:
     return torch.stack([-rows.amin(), rows.amax()]).float().clamp(min=0) if len(rows) else torch.zeros(2)
 
 
-def fixed_scale(ends: Tensor, format: Format) -> dict[str, Tensor | None]:
+def fixed_scale(ends: Tensor, format: Format) -> dict[str, Any]:
     """The ``scale`` and ``zero_point`` of an input that reaches this far."""
     probe = quantize(torch.stack([-ends[0], ends[1]])[None], format)
     return {"scale": tensor_scale(probe), "zero_point": tensor_zero_point(probe)}
@@ -96,7 +96,7 @@ class _Trials:
         self.sample, self.counts = sample_of(seen, readers[0].weight)
         self.rows = (
             seen.observation.as_if_unseen(self.sample.cpu()).to(self.sample)
-            if self.is_static
+            if seen is not None and self.is_static
             else self.sample
         )
         self.exact = [self.rows @ part.t() for part in self.parts]

@@ -48,7 +48,7 @@ def _activated(module: Any, y: Tensor) -> Any:
 def _stacked(matrices: Sequence[QTensor]) -> QTensor:
     first = matrices[0]
     options: Any = {"format": first.format, "shape": (1, *first.shape), "dtype": first.dtype, "batched": True}
-    return cat([QTensor(**{k: v[None] for k, v in q.named_parts().items()}, **options) for q in matrices])
+    return cat([QTensor(**options | {k: v[None] for k, v in q.named_parts().items()}) for q in matrices])
 
 
 class _Projection:

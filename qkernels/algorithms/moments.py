@@ -70,7 +70,8 @@ class Statistics:
             drift[~(torch.linalg.vector_norm(drift, dim=1) < lengths)] = 0
             # In int8, which is several times as quick. Its error is far below that of sampling.
             for pair in zip(drift.mul_(shortening).split(DRIFT_ROWS), x.split(DRIFT_ROWS), strict=True):
-                self.drift += linear(*(quantize(rows.t(), "int8") for rows in pair))
+                left, right = (quantize(rows.t(), "int8") for rows in pair)
+                self.drift += linear(left, right)
 
     def finish(self) -> None:
         """Joins the processes' sums, and turns them into shrunk means."""

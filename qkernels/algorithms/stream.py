@@ -179,7 +179,7 @@ class _Run:
             if is_block:
                 if (before := stream.blocks[name]) in outputs:
                     blanks[before] = pytree.tree_map_only(Tensor, _blank, outputs.pop(before))
-            elif self.block in ancestors(name) and stream._inner_bytes + _size(output) <= INNER_BYTES:
+            elif self.block in set(ancestors(name)) and stream._inner_bytes + _size(output) <= INNER_BYTES:
                 stream._inner_bytes += _size(output)
             else:
                 return output

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import qkernels as qk
+from qkernels import ops
 from qkernels.testing import cases, checks
 
 from . import (
@@ -22,7 +23,7 @@ from . import (
     test_products,
     test_rotation,
 )
-from .program import SANITIZERS, Fault, Gpu, Program, Toolchain
+from .program import SANITIZERS, Fault, Gpu, Program, Toolchain, layout, unwritten
 from .test_compat import test_block_cast, test_fake_cast, test_nibbles, test_row_cast, test_tensor_cast
 
 __all__ = ["test_block_cast", "test_fake_cast", "test_nibbles", "test_row_cast", "test_tensor_cast"]
@@ -142,6 +143,29 @@ def test_attention_over_pages(program):
         test_attention.check(program, case, Gpu(), sizes, start)
     for sizes in test_attention.COPIES:
         test_attention.check_copy(program, Gpu(), *sizes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("format", ["int4_zp", "int4_group", "nvfp4", "mxfp6", "nf4", "fp8_block", "int8"])
+def test_rounding(program, format, dtype):
+    """Against the operators, which tests/test_rounding.py checks."""
+    format, generator = qk.FORMATS[format], torch.Generator().manual_seed(0)
+    w, importance = torch.randn(5, 131, generator=generator).to(dtype), torch.rand(131, generator=generator)
+    q, expected = layout(format, w.shape), ops.search_scales(w, format.key, importance, 0.25)
+    names = ("stored", "multiplier", "zero_point")
+    found = {name: unwritten(t.shape, t.dtype) for name, t in zip(names, expected, strict=True)}
+    program.run("search", Gpu(), w=w, q=q, importance=importance, global_scale=0.25, **found)
+    assert all(map(torch.equal, found.values(), expected))
+
+    # Powers of two keep every sum exact, with or without a fused multiply-add.
+    w, out = (w.float() * 16).round() / 16, unwritten(w.shape, torch.float32)
+    inputs = {"target": w, "base": w + 0.25, "coupling": torch.full((5, 5), 0.5)}
+    grid = {
+        "multiplier": torch.full_like(w, 0.5),
+        "zero_point": torch.ones_like(w) if format.zero_point else None,
+    }
+    program.run("columns", Gpu(), q=q, out=out, **inputs, **grid)
+    assert torch.equal(out, ops.round_columns(*inputs.values(), format.key, *grid.values()))
 
 
 def test_an_arm_without_the_dot_product_takes_the_portable_path():

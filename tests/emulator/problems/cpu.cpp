@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "problems/parse.h"
+#include "problems/rounding.h"
 
 namespace qk::emulator {
 
@@ -30,6 +31,17 @@ const Problem hadamard("hadamard", [](Request& r) { r.solve(hadamard_of(r)); });
 const Problem embedding("embedding", [](Request& r) { r.solve(embedding_of(r)); });
 const Problem grouped("grouped", [](Request& r) { r.solve(grouped_of(r)); });
 const Problem product("product", [](Request& r) { r.solve(product_of(r)); });
+const Problem search("search", [](Request& r) {
+  r.solve(ScaleSearch{r.dense("w"), r.layout("q"), r.input<float>("importance"), r.real("global_scale"),
+                      r.output<int32_t>("stored"), r.output<float>("multiplier"),
+                      r.output<int8_t>("zero_point")});
+});
+const Problem columns("columns", [](Request& r) {
+  const Layout layout = r.layout("q");
+  r.solve(ColumnRounding{layout.element, layout.rows, layout.cols, r.input<float>("target"),
+                         r.input<float>("base"), r.input<float>("multiplier"), r.input<float>("zero_point"),
+                         r.input<float>("coupling"), r.output<float>("out")});
+});
 
 }  // namespace
 }  // namespace qk::emulator
