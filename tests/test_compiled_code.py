@@ -22,7 +22,7 @@ BESIDE_PRODUCTS = r"\d(gemm_grouped|add_splits|group_tiles|swizzle_scales|transp
 VECTOR_CASTS = (
     r"\d(cast_flat|cast_tiled|tensor_maxima|dequantize_vectors|fused_one_pass|fused_staged|hadamard_chunks)I"
 )
-TUNED = [80, 89, 90]  # The default build's. For sm_120, a few kernels spill a few registers.
+TUNED = [80, 89, 90]  # The default build's.
 
 INSTRUCTION = re.compile(r"/\*(\w{4,})\*/\s+(?:@!?U?P\w )?(.*?) *;.*\n\s+/\* 0x(\w+)")
 
@@ -138,7 +138,7 @@ def test_instruction_is_there(binary, pattern, archs, instruction):
     ("pattern", "archs"),
     [
         ("16attention_splits", None),
-        (MMA_SYNC, TUNED),
+        (MMA_SYNC, [*TUNED, 100, 120]),
         (BESIDE_PRODUCTS, TUNED),
         (VECTOR_CASTS, TUNED),
         (CUTLASS, [90, 100, 120]),

@@ -97,6 +97,14 @@ def test_every_kernel(program, case, kernel):
     assert (plan["kernel"], plan["math"], plan["rows"]) == kernel
 
 
+@pytest.mark.parametrize("m", [7, 13])
+@pytest.mark.parametrize(("x", "w"), [("float", "nf4"), ("float", "int8"), ("int8", "int8")])
+def test_gemv_on_blackwell(program, x, w, m):
+    """There a column's scale and bias wait in shared memory, beside the tables and the partial sums."""
+    inputs = ProductCase(x, w, (m, 70, 288), BF16, bias=True, out_dtype=F32).inputs()
+    assert check(program, Gpu(120, 120), inputs)["kernel"] == "gemv"
+
+
 @pytest.mark.parametrize("m", [3, 12, 40])
 @pytest.mark.parametrize(
     ("x", "w", "dtype"),

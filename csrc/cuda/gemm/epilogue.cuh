@@ -169,8 +169,8 @@ class Stripe {
 // Writes mma accumulators for 16 rows of w by 8 rows of x to `to[x row * pitch + w row]`. A pitch of 4 modulo
 // 32 has no bank conflicts.
 template <class Accumulator>
-__device__ __forceinline__ void stash(Accumulator* to, int pitch, const Accumulator (&sums)[4]) {
-  const int lane = threadIdx.x % kWarpSize;
+__device__ __forceinline__ void stash(Accumulator* to, int pitch, const Accumulator (&sums)[4],
+                                      int lane = threadIdx.x % kWarpSize) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) to[(lane % 4 * 2 + i % 2) * pitch + lane / 4 + i / 2 * 8] = sums[i];
 }

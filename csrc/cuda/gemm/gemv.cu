@@ -27,10 +27,10 @@ __device__ __forceinline__ void split_halves(uint32_t word, uint32_t& high, uint
 }
 
 // Setting up reads these one after another. Asking for all of them first makes that one trip to memory.
-__device__ __forceinline__ void prefetch_constants(const Operands& op, const TileOrigin& tile) {
+__device__ __forceinline__ void prefetch_constants(const Operands& op, const TileOrigin& tile, int64_t col) {
   const Quantized w = op.problem.w.matrix(tile.matrix);
   const Dense& bias = op.problem.bias;
-  const int64_t row = min_of(tile.w_row + threadIdx.x, op.w.rows - 1);
+  const int64_t row = min_of(col, op.w.rows - 1);
   if (bias.data != nullptr)
     ptx::prefetch(static_cast<const uint8_t*>(bias.data) +
                   (tile.matrix * op.w.rows + row) * size_of(bias.dtype));
@@ -40,6 +40,10 @@ __device__ __forceinline__ void prefetch_constants(const Operands& op, const Til
   if (w.layout.scale.is_two_level()) ptx::prefetch(w.global_scale);
   if (w.layout.element.kind == ElementKind::codebook) ptx::prefetch(kNf4.value + threadIdx.x % 16);
 }
+
+// Shared memory holds the tables and later the partial sums, and after either the terms of each column.
+template <class Weights, int kXRows, int kWRows>
+constexpr int kTermsStart = std::max(Weights::kSharedBytes, kWarps * kXRows * (kWRows + 4) * 4);
 
 template <class Weights, int kXRows, int kWRows, bool kHalfX>
 __global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __grid_constant__ Operands op) {
@@ -101,10 +105,16 @@ __global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __gri
     }
   };
 
-  if (threadIdx.x < kWRows) prefetch_constants(op, tile);
+  const int64_t own_col = tile.w_row + threadIdx.x % kWRows;
+  if (threadIdx.x < kWRows) prefetch_constants(op, tile, own_col);
   uint32_t first = first_chunk(op) + warp * kQuad;
   if (first < chunks) fetch(first);
-  const ColumnTerms terms(op, tile.matrix, tile.w_row + threadIdx.x % kWRows);
+  const ColumnTerms terms(op, tile.matrix, own_col);
+  // On Blackwell the loop leaves no register for what only the epilogue needs.
+  const bool tight = compiled_arch() >= 100;
+  auto* parked =
+      reinterpret_cast<ColumnTerms*>(shared_memory<uint8_t>() + kTermsStart<Weights, kXRows, kWRows>);
+  if (tight && threadIdx.x < kWRows) parked[threadIdx.x] = terms;
   Weights::build_tables(op, tile, kWRows);
   __syncthreads();
 
@@ -118,11 +128,15 @@ __global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __gri
   // The partial sums, [warp][row of x][row of w], take the tables' place.
   constexpr int kPitch = kWRows + 4;
   __syncthreads();
+  // ptxas cannot see through a shuffle, so what follows from this is computed again instead of being held.
+  const uint32_t thread = tight ? __shfl_xor_sync(kFullWarp, threadIdx.x, 0) : threadIdx.x;
+  const int own_warp = thread / kWarpSize;
   Accumulator* partial = shared_memory<Accumulator>();
 #pragma unroll
   for (int i = 0; i < kWTiles * kGroups; ++i) {
     const int t = i / kGroups, group = i % kGroups;
-    stash(partial + (warp * kXRows + 8 * group) * kPitch + 16 * t, kPitch, sums[t][group]);
+    stash(partial + (own_warp * kXRows + 8 * group) * kPitch + 16 * t, kPitch, sums[t][group],
+          thread % kWarpSize);
   }
   __syncthreads();
 
@@ -130,9 +144,10 @@ __global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __gri
   constexpr int kStripes = kWRows / kWarpSize;
   static_assert(kWarps / kStripes * kStripeRows >= kXRows);
   const TileOrigin again(op, {kXRows, kWRows});
-  const int col = warp % kStripes * kWarpSize, shift = pair_shift(op);
-  Stripe<Accumulator> stripe(op, again, again.w_row + col, terms, op.plan.splits == 1);
-  const int row = warp / kStripes * kStripeRows + stripe.own_row();
+  const int col = own_warp % kStripes * kWarpSize, shift = pair_shift(op);
+  Stripe<Accumulator> stripe(op, again, again.w_row + col, tight ? parked[thread % kWRows] : terms,
+                             op.plan.splits == 1);
+  const int row = own_warp / kStripes * kStripeRows + stripe.own_row();
   if (row >= again.x_rows >> shift) return;
   const float factor = x_factor(op, stripe.first_row() + row);
   const Accumulator* from = partial + (row << shift) * kPitch + col + stripe.own_col();
@@ -149,7 +164,8 @@ __global__ void __launch_bounds__(kThreads, 64 / kWRows) gemv_kernel(const __gri
 template <class Weights, bool kLarge, bool kHalfX>
 void launch_tile(const Operands& op, const Device& device) {
   constexpr Tile kTile = kGemvTiles[kLarge];
-  constexpr size_t kShared = std::max(Weights::kSharedBytes, kWarps * kTile.x_rows * (kTile.w_rows + 4) * 4);
+  constexpr size_t kShared =
+      kTermsStart<Weights, kTile.x_rows, kTile.w_rows> + kTile.w_rows * sizeof(ColumnTerms);
   static_assert(kShared <= kSharedForTwo);
   launch("gemv", gemv_kernel<Weights, kTile.x_rows, kTile.w_rows, kHalfX>,
          block_for_each_tile(op, kThreads, kShared), device, op);
