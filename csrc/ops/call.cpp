@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/warn.h"
+
 namespace qk::ops {
 namespace {
 
@@ -268,9 +270,7 @@ void* Call::CudaHost::allocate(int64_t bytes) {
   return kept_.emplace_back(call_.empty({bytes}, ScalarType::Byte)).mutable_data_ptr();
 }
 
-void Call::CudaHost::warn(const std::string& message) {
-  aoti_torch_warn(call_.op_, __FILE__, __LINE__, message.c_str());
-}
+void Call::CudaHost::warn(const std::string& message) { warn_in_python(message); }
 
 cuda::Device Call::cuda_device() const {
   // Linking libtorch_cuda would stop the module from loading under a CPU-only torch. A CUDA tensor means that
