@@ -27,7 +27,7 @@ def check(program, case, gpu=HOPPER):
     """The general kernel uses no tensor cores, so the CPU's tighter bound applies to it."""
     inputs = case.inputs()
     out, plan = grouped_linear(program, gpu, **inputs)
-    check_grouped(out, **inputs, tensor_cores=plan["kernel"] != "grouped")
+    check_grouped(out, **inputs, tensor_cores=plan.get("kernel", "grouped") != "grouped")  # A CPU names none.
     return plan
 
 
