@@ -43,7 +43,7 @@ def speed(model: Any, prompt: Tensor) -> Speed:
 
 def contenders(args: argparse.Namespace) -> dict[str, Any]:
     original = copy.deepcopy(AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32))
-    models = {"fp32": original}
+    models = {"bf16": copy.deepcopy(original).bfloat16()}
     for recipe in ADVISED:
         if kept(args.work, recipe).is_dir():
             models[recipe] = whole(qk.load(copy.deepcopy(original), kept(args.work, recipe)), recipe)
@@ -56,12 +56,12 @@ def contenders(args: argparse.Namespace) -> dict[str, Any]:
 
 @torch.no_grad()
 def measure(models: dict[str, Any], rounds: int) -> str:
-    prompt = torch.randint(models["fp32"].config.vocab_size, (1, PROMPT))
+    prompt = torch.randint(models["bf16"].config.vocab_size, (1, PROMPT))
     turns = timing.take_turns({name: partial(speed, model, prompt) for name, model in models.items()}, rounds)
     best = {name: Speed(*map(max, zip(*own, strict=True))) for name, own in turns.items()}
-    rows = [["recipe", "MB", *Speed._fields, "over fp32", "over no rotation"]]
+    rows = [["recipe", "MB", *Speed._fields, "over bf16", "over no rotation"]]
     for name, own in best.items():
-        others = best["fp32"], best[name.removesuffix(",rotate=64")]
+        others = best["bf16"], best[name.removesuffix(",rotate=64")]
         ratios = [
             "" if other is own else " and ".join(f"{a / b:.2f}" for a, b in zip(own, other, strict=True))
             for other in others
