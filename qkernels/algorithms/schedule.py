@@ -9,18 +9,9 @@ from typing import NamedTuple
 from torch.nn import Module, ModuleList, Sequential
 
 from qkernels.algorithms.calls import Trace
+from qkernels.model.layers import SIBLINGS
 
 MOST_STAGES = 8  # Each runs the data again. A block with more inputs has a module for each expert.
-# Without data, these names tell which layers read one input.
-_SIBLINGS = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("q", "k", "v"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
 
 Group = tuple[str, ...]
 
@@ -72,7 +63,7 @@ def groups_of(names: Sequence[str], traces: Sequence[Trace]) -> list[Group]:
     for name in names:
         if name not in inputs:
             parent, _, last = name.rpartition(".")
-            groups[next(((parent, kin) for kin in _SIBLINGS if last in kin), name)].append(name)
+            groups[next(((parent, kin) for kin in SIBLINGS if last in kin), name)].append(name)
     return list(map(tuple, groups.values()))
 
 

@@ -16,6 +16,16 @@ from qkernels.qtensor import FLOAT_DTYPES
 T = TypeVar("T")
 
 HEAD = "lm_head"  # In skip, it also stands for output embeddings of any other name.
+# The usual names of layers that read one input. vLLM runs each set as one product, in this order.
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("q", "k", "v"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
 
 
 def check_model(function: str, model: object) -> None:

@@ -18,17 +18,7 @@ from qkernels.model import layers
 from qkernels.model.report import format_name
 
 # Sibling layers that it runs as one product, in the order of their rows.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("q", "k", "v"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
+_FUSED = (*layers.SIBLINGS, ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a"))
 _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn")  # Its query reads another input, and stays apart.
 _GROUP_SIZES = (32, 64, 128)
 # It computes their logits from the embedding, whatever the config says.
