@@ -8,7 +8,6 @@ import argparse
 import copy
 import json
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,15 +15,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import qkernels as qk
 from qkernels import timing
 from qkernels.model import language
+from qkernels.model.fidelity import Prediction, fidelity, predictions
 from qkernels.model.language import Speed
 from qkernels.model.report import table
 
+from ..tokens import speed
 from . import peer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,33 +56,16 @@ def quantized(original: Any, weight: str, input: str) -> Any:
     return qk.fuse(model)
 
 
-def speed(model: Any, prompt: Tensor) -> Speed:
-    """As in llama-bench, prefill computes the last logits only, and generation starts from one token.
-
-    Unlike there, generation includes choosing each token, and all that `generate` does before its loop.
-    """
-    model(prompt[:, :1])  # llama-bench warms up too.
-    start = time.perf_counter()
-    model(prompt, logits_to_keep=1)
-    middle = time.perf_counter()
-    output = model.generate(prompt[:, :1], max_new_tokens=STEPS, do_sample=False, eos_token_id=None)
-    assert output.shape == (1, 1 + STEPS)
-    return Speed(PROMPT / (middle - start), STEPS / (time.perf_counter() - middle))
-
-
 def scores(contenders: dict[str, Callable[[Tensor], Tensor]], text: Path) -> dict[str, dict[str, float]]:
     """Perplexity, and the mean KL divergence from the fp32 model in nats a token."""
     exact = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     tokens = language.encode(AutoTokenizer.from_pretrained(SMOLLM2), language.read_text(text, WINDOWS * 512))
-    found: dict[str, list[list[float]]] = {name: [] for name in contenders}
-    for window in language.windows(tokens, 512, WINDOWS, text):
-        wanted = exact(window[None]).logits[0].log_softmax(-1)
-        for name, logits in contenders.items():
-            got = logits(window).float().log_softmax(-1)
-            divergence = F.kl_div(got, wanted, reduction="batchmean", log_target=True)
-            found[name].append([float(F.nll_loss(got[:-1], window[1:])), float(divergence)])
-    means = {name: torch.tensor(rows).mean(0) for name, rows in found.items()}
-    return {name: {"perplexity": float(loss.exp()), "KL": float(kl)} for name, (loss, kl) in means.items()}
+    windows = language.windows(tokens, 512, WINDOWS, text)
+    wanted, found = list(predictions(exact, windows)), {}
+    for name, logits in contenders.items():
+        score = fidelity((Prediction(logits(window), True, window[1:]) for window in windows), wanted)
+        found[name] = {"perplexity": score.perplexity, "KL": score.kl}
+    return found
 
 
 def measure(size: str, args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -95,7 +78,7 @@ def measure(size: str, args: argparse.Namespace) -> list[dict[str, Any]]:
         if not path.exists():
             peer.write_gguf(original, kind, path)
 
-    samplers = {name: partial(speed, model, prompt) for name, model in models.items()}
+    samplers = {name: partial(speed, model, prompt, STEPS) for name, model in models.items()}
     logits = {
         name: lambda window, model=model: model(window[None]).logits[0] for name, model in models.items()
     }

@@ -5,13 +5,11 @@ Each model's embedding and tied head are made int8, and it is fused. All take tu
 
 import argparse
 import copy
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 import qkernels as qk
@@ -21,6 +19,7 @@ from qkernels.model import language
 from qkernels.model.language import Speed
 from qkernels.model.report import table
 
+from ..tokens import speed
 from .rows import ADVISED, INT4, SMOLLM2
 from .scoring import kept
 
@@ -31,14 +30,6 @@ PROMPT, STEPS = 256, 32
 def whole(model: Any, recipe: str) -> Any:
     qk.quantize_model(model, "int8", parse_recipe(recipe).input and "int8", embedding="int8")
     return qk.fuse(model)
-
-
-def speed(model: Any, prompt: Tensor) -> Speed:
-    start = time.perf_counter()
-    model(prompt, logits_to_keep=1)
-    middle = time.perf_counter()
-    model.generate(prompt[:, :1], max_new_tokens=STEPS, do_sample=False, eos_token_id=None)
-    return Speed(PROMPT / (middle - start), STEPS / (time.perf_counter() - middle))
 
 
 def contenders(args: argparse.Namespace) -> dict[str, Any]:
@@ -57,7 +48,9 @@ def contenders(args: argparse.Namespace) -> dict[str, Any]:
 @torch.no_grad()
 def measure(models: dict[str, Any], rounds: int) -> str:
     prompt = torch.randint(models["bf16"].config.vocab_size, (1, PROMPT))
-    turns = timing.take_turns({name: partial(speed, model, prompt) for name, model in models.items()}, rounds)
+    turns = timing.take_turns(
+        {name: partial(speed, model, prompt, STEPS) for name, model in models.items()}, rounds
+    )
     best = {name: Speed(*map(max, zip(*own, strict=True))) for name, own in turns.items()}
     rows = [["recipe", "MB", *Speed._fields, "over bf16", "over no rotation"]]
     for name, own in best.items():
