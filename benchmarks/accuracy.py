@@ -95,6 +95,9 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--recipes", nargs="+", default=list(TARGETS))
     args = parser.parse_args()
+    for text in args.recipes:
+        if (recipe := parse_recipe(text)).rounding != "nearest" or recipe.rotate is not None:
+            parser.error(f"{text} has no simulation here; measure it with python -m benchmarks.recipes")
 
     passed = True
     for name in args.models:

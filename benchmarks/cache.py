@@ -15,12 +15,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import qkernels as qk
 from qkernels import timing
 from qkernels.model import language
+from qkernels.model.fidelity import Prediction, fidelity
 
 FORMATS = ("int8", "int8_group", "fp8", "int4_group", "int4_zp", "nf4")
 
@@ -37,23 +37,20 @@ def accuracy(args: argparse.Namespace) -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     text = language.read_text(args.text, args.windows * args.tokens)
     tokens = language.encode(AutoTokenizer.from_pretrained(args.model), text)
-    scores: dict[str | None, list[tuple[float, float, float]]] = {name: [] for name in (None, *args.formats)}
-    for window in language.windows(tokens, args.tokens, args.windows, args.text):
-        for format, own in scores.items():
-            cache = new_cache(model, format)
-            predicted = model(window[None], **given(model, cache)).logits[0].log_softmax(-1)
-            if format is None:
-                exact, bf16_bytes = (
-                    predicted,
-                    sum(2 * (x.keys.numel() + x.values.numel()) for x in cache.layers),
-                )
-            divergence = F.kl_div(predicted, exact, log_target=True, reduction="batchmean")
-            size = 2 if format is None else cache.nbytes / bf16_bytes
-            own.append((float(F.nll_loss(predicted[:-1], window[1:])), float(divergence), size))
+    windows = language.windows(tokens, args.tokens, args.windows, args.text)
+    caches: dict[str | None, Any] = {}
+
+    def predict(format: str | None, window: torch.Tensor) -> Prediction:
+        caches[format] = cache = new_cache(model, format)
+        return Prediction(model(window[None], **given(model, cache)).logits[0], True, window[1:])
+
+    exact = [predict(None, window) for window in windows]
+    bf16_bytes = sum(2 * (layer.keys.numel() + layer.values.numel()) for layer in caches[None].layers)
     print(f"{'cache':12}{'perplexity':>12}{'KL':>10}{'of bf16 memory':>16}")
-    for format, own in scores.items():
-        loss, divergence, size = torch.tensor(own).mean(0)
-        print(f"{format or 'fp32':12}{loss.exp():12.2f}{divergence:10.4f}{size:16.3f}")
+    for format in (None, *args.formats):
+        score = fidelity(exact if format is None else map(partial(predict, format), windows), exact)
+        size = 2 if format is None else caches[format].nbytes / bf16_bytes
+        print(f"{format or 'fp32':12}{score.perplexity:12.2f}{score.kl:10.4f}{size:16.3f}", flush=True)
 
 
 def speed(args: argparse.Namespace) -> None:

@@ -29,9 +29,8 @@ def contenders(name: str) -> dict[str, Any]:
     original = copy.deepcopy(AutoModel.from_pretrained(name, dtype=torch.float32))
     ours = copy.deepcopy(original)
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore"
-        )  # quantize_dynamic is deprecated, and both leave the embeddings float.
+        # quantize_dynamic is deprecated, and both leave the embeddings float.
+        warnings.simplefilter("ignore")
         dynamic = torch.ao.quantization.quantize_dynamic(original, {torch.nn.Linear})
         qk.quantize_model(ours, "int8", "int8")
     return {
