@@ -28,13 +28,13 @@ def _digest(value: object) -> str:
 
 
 def _map_from_file(layers: Module, folder: Path) -> None:
-    """Swaps the codes for views of their file, which the system can page out."""
+    """Swaps the codes for views of their file, which the system can page out. Those on a GPU run there."""
     from safetensors import safe_open
 
     with safe_open(folder / description.read(folder / description.FILE)[0].file, "pt") as file:
         for prefix, module in layers.named_modules():
             for name in stored.buffer_names():
-                if module._buffers.get(name) is not None:
+                if (buffer := module._buffers.get(name)) is not None and buffer.is_cpu:
                     module._buffers[name] = file.get_tensor(f"{prefix}.{name}")
 
 
@@ -43,7 +43,8 @@ class Resumable(Store):
 
     Args:
         weights: has the ``loaded`` and ``running`` of a store.
-        settings: all that the result depends on. Work that was done with others is thrown away.
+        settings: all that the result depends on. Work that was done with others is thrown away once
+            there is some to replace it, so that a command that is refused costs none.
     """
 
     def __init__(self, model: Module, weights: Any, out: Path, settings: object, writes: bool) -> None:
@@ -51,9 +52,6 @@ class Resumable(Store):
         self.folder = out / FOLDER / _digest(settings)
         if writes and self.folder.is_dir():
             print(f"Resuming from {self.folder.parent}")
-        elif writes and self.folder.parent.is_dir():
-            print(f"Starting again: {self.folder.parent} is from another model, text or options")
-            self.remove()
 
     def loaded(self, names: Sequence[str]) -> AbstractContextManager[None]:
         return self.weights.loaded(names)  # type: ignore[no-any-return]
@@ -79,6 +77,9 @@ class Resumable(Store):
         names = sorted(made)
         folder, layers = self.folder / _digest(names), ModuleList(made[name].build() for name in names)
         if self.writes:
+            if self.folder.parent.is_dir() and not self.folder.is_dir():
+                print(f"Starting again: {self.folder.parent} is from another model, text or options")
+                self.remove()
             folder.mkdir(parents=True, exist_ok=True)
             torch.save([tuple(made[name].outcome) for name in names], folder / _OUTCOMES)
             checkpoint.save(layers, folder)

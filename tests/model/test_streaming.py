@@ -8,7 +8,7 @@ from qkernels.cli import resuming
 from qkernels.model import language
 
 from .test_commands import TEXT, batch, command
-from .tiny import run, saved, transformer
+from .tiny import relative_error, run, saved, transformer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay float")
 
@@ -46,6 +46,14 @@ def test_it_gives_the_model_that_quantize_model_does(kind, options, tmp_path):
     assert not (tmp_path / "out" / resuming.FOLDER).exists()
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_finished_layers_go_on_running_on_a_gpu(tmp_path):
+    source = saved(transformer("mixtral"), tmp_path / "model")
+    options = "--weight int8 --input int8_tensor --static --embedding int8 --rounding gptq --device cuda"
+    assert quantize(source, options, tmp_path / "out") == 0
+    assert relative_error(run(qk.from_pretrained(tmp_path / "out")), run(transformer("mixtral"))) < 0.1
+
+
 @pytest.mark.parametrize("options", RECIPES)
 def test_one_block_is_in_memory_at_a_time(options, tmp_path, monkeypatch):
     from qkernels.cli.streaming import Streamed
@@ -66,7 +74,7 @@ def test_one_block_is_in_memory_at_a_time(options, tmp_path, monkeypatch):
     assert max(counts) == 1
 
 
-@pytest.mark.parametrize("event", ["nothing", "damage", "other options"])
+@pytest.mark.parametrize("event", ["nothing", "damage", "other options", "a refused command"])
 def test_it_resumes_to_the_same_bytes(event, tmp_path, monkeypatch, capsys):
     source, out = saved(transformer("llama", num_hidden_layers=3), tmp_path / "model"), tmp_path / "out"
     assert quantize(source, BEST, tmp_path / "whole") == 0
@@ -84,9 +92,11 @@ def test_it_resumes_to_the_same_bytes(event, tmp_path, monkeypatch, capsys):
     if event == "damage":
         for path in out.glob(f"{resuming.FOLDER}/*/*/*.pt"):
             path.write_bytes(path.read_bytes()[:50])
+    if event == "a refused command":
+        assert quantize(source, "--weight int8 --rotate 256", out) == 1
     kept.clear(), stops.clear()
     assert quantize(source, BEST, out) == 0
-    assert kept == (["2"] if event == "nothing" else ["0", "1", "2"])
+    assert kept == (["0", "1", "2"] if event in ("damage", "other options") else ["2"])
     assert ("Starting again" if event == "other options" else "Resuming") in capsys.readouterr().out
     # The weights' file is named for its hash.
     assert {path.name for path in out.iterdir()} == {path.name for path in (tmp_path / "whole").iterdir()}
