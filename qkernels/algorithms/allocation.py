@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
-from qkernels.algorithms.calls import Call, evaluating, first_argument, intercepting
+from qkernels.algorithms.calls import Call, evaluating, first_argument, intercepting, without_fast_path
 from qkernels.algorithms.job import Job
 from qkernels.algorithms.rounding import ROUNDERS, Moments
 from qkernels.algorithms.schedule import Group
@@ -21,6 +21,7 @@ from qkernels.model import layers, ranks
 from qkernels.nn import is_experts, weight_matrix
 from qkernels.nn.float_layers import expert_matrices
 from qkernels.parts import part_layouts
+from qkernels.tensor_like import warn_caller
 
 PROBED_CALLS = 4  # Each costs a forward and a backward pass.
 MEASURED_ROWS = 1024
@@ -62,8 +63,9 @@ def _probe(output: Any, generator: torch.Generator) -> Tensor | None:
     return (first * torch.randn(first.shape, generator=generator, device="cpu").to(first.device)).sum()
 
 
+@torch.inference_mode(False)
 def sensitivities(job: Job, names: Sequence[str], calls: Sequence[Call]) -> dict[str, Sensitivity]:
-    """Empty if the model gives no gradients."""
+    """Empty, with a warning, if the model gives no gradients."""
     modules, sums = {job.model.get_submodule(name): name for name in names}, {}
     for module, name in modules.items():
         shape = (1, 1) if is_experts(module) else weight_matrix(module).shape
@@ -86,15 +88,26 @@ def sensitivities(job: Job, names: Sequence[str], calls: Sequence[Call]) -> dict
             y.register_hook(add)
         return y
 
-    generator = torch.Generator().manual_seed(0)
-    with evaluating(job.model), torch.inference_mode(False), torch.enable_grad():
-        zero = torch.zeros((), requires_grad=True, device="cpu")
-        with job.store.running(), intercepting(modules, around):
+    generator, cause = torch.Generator().manual_seed(0), ""
+    zero = torch.zeros((), requires_grad=True, device="cpu")
+    try:
+        with (
+            evaluating(job.model),
+            torch.enable_grad(),
+            without_fast_path(),
+            job.store.running(),
+            intercepting(modules, around),
+        ):
             for call in calls[:: -(-len(calls) // PROBED_CALLS) or 1]:
                 if (probe := _probe(call(), generator)) is not None:
                     torch.autograd.grad(probe, zero, allow_unused=True)
+    except RuntimeError as error:  # Code that is only meant for inference need not allow a backward pass.
+        cause = f": {error}"
     found = {name: Sensitivity(*(ranks.total(t).nan_to_num(0, 0) for t in own)) for name, own in sums.items()}
-    return found if any(bool(rows.any()) for rows, _ in found.values()) else {}
+    if not ranks.anywhere(bool(cause)) and any(bool(rows.any()) for rows, _ in found.values()):
+        return found
+    warn_caller(f"quantize_model: bits goes by the weights alone, since the data gave no gradients{cause}")
+    return {}
 
 
 def _harm(module: Module, format: Format, rounding: str, sensitivity: Sensitivity | None) -> float:
@@ -161,7 +174,7 @@ def allocate(
 ) -> Mapping[str, Format]:
     """A format for each layer. Those of a group get the same, since vLLM runs them as one."""
     names, module = [name for group in groups for name in group], job.model.get_submodule
-    found = sensitivities(job, names, calls) if job.calibrate is not None else {}
+    found = sensitivities(job, names, calls) if names and job.calibrate is not None else {}
 
     def option(group: Group, format: Format) -> tuple[int, float]:
         harms = (_harm(module(n), format, job.recipes[n].rounding, found.get(n)) for n in group)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,6 +25,7 @@ from qkernels.algorithms.stream import Input, Stream
 from qkernels.algorithms.transforms import Transform
 from qkernels.model import layers, ranks
 from qkernels.nn import Embedding, Linear, is_experts, is_linear, weight_matrix
+from qkernels.tensor_like import warn_caller
 
 T = TypeVar("T")
 
@@ -88,10 +88,9 @@ class Blockwise:
             self.stream.forget()
             result = self._replay(run)
             if not ranks.anywhere(not is_sound(result)):
-                warnings.warn(
+                warn_caller(
                     "quantize_model: this model's blocks depend on more than the one before, so the data "
-                    "runs from the start for each layer, which is slow",
-                    stacklevel=2,
+                    "runs from the start for each layer, which is slow"
                 )
         elif not remembered and ranks.anywhere(failure is not None):
             raise failure or RuntimeError("quantize_model: the model raised an exception in another process")
@@ -115,7 +114,7 @@ class Blockwise:
         """The range of a transformed input. A rotation's cannot be told from each channel's."""
 
         def run() -> Tensor:
-            each = [torch.zeros(2, device="cpu")]
+            each = [torch.zeros(2, dtype=torch.float32, device="cpu")]
             self._visit(
                 [leader], block, lambda _, x: each.append(ends_of(transform.input(x.rows)).cpu()), False
             )
@@ -184,7 +183,8 @@ class Blockwise:
     def _other(self, module: Any, name: str, inputs: list[Input] | None) -> tuple[Any, Outcome]:
         recipe, shares = self.job.recipes[name], self.job.sites[name].table
         if is_experts(module):
-            return quantize_experts(module, recipe, inputs)
+            # No feeder takes an expert's factors, so with fold it has none.
+            return quantize_experts(module, recipe._replace(smooth=None) if self.job.fold else recipe, inputs)
         weight = self._tables.get(shares or name)
         if weight is None:
             weight = fit([Reader(module.weight.detach(), recipe)], Transform(), None)[0].weight

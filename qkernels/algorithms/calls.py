@@ -13,15 +13,33 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from qkernels.model import ranks
 from qkernels.nn import is_linear
 
 
+class _Cloning(TorchFunctionMode):
+    """A tensor's own deep copy takes all of its storage, which for a batch may be the whole data set."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
 def copied(arguments: Any) -> Any:
     """A call may change its arguments, as it does a cache."""
-    return copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, arguments))
+    try:
+        with _Cloning():
+            return copy.deepcopy(arguments)
+    except TypeError as error:
+        raise TypeError(
+            f"quantize_model: calibrate's calls are made again later, so their arguments are copied: {error}"
+        ) from error
+
+
+def hookable(modules: Iterable[Module]) -> list[Module]:
+    return [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
 
 
 def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,6 +56,17 @@ def evaluating(model: Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def without_fast_path() -> Iterator[None]:
+    """Has torch's encoder run as it will once quantized: by calling its layers, and on dense tensors."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 @contextmanager
@@ -122,6 +151,7 @@ class _Recorder:
             # Experts share no transform with a linear layer, so their input counts as their own.
             trace.reads.append((name, self._inputs[id(x)][1] if is_linear(module) else -len(trace.reads) - 1))
             self.unreached.discard(name)
+            self.may_skip &= trace.runs[name] == 1  # A layer in a loop may run more often in a later call.
         self._depth += 1
         try:
             return forward(*args, **kwargs)
@@ -129,7 +159,7 @@ class _Recorder:
             self._depth -= 1
 
     def run(self, model: Module, calibrate: Callable[[Any], object]) -> None:
-        modules = [module for module in self.names if not isinstance(module, torch.jit.ScriptModule)]
+        modules = hookable(self.names)
         with ExitStack() as stack:
             for module in modules:
                 stack.enter_context(
@@ -154,8 +184,8 @@ def record(
     Running the float model on all the data would be a third of GPTQ's time. So once each layer has been
     reached, calls are only recorded. If ``calibrate`` turns out to use their results, it is called again.
     """
-    recorder, failed = _Recorder(model, layers, may_skip=True), True
-    try:
+    recorder = _Recorder(model, layers, may_skip=True)
+    with ranks.failing_together("quantize_model: calibrate"):
         try:
             recorder.run(model, calibrate)
         except Exception:
@@ -166,9 +196,4 @@ def record(
             if not recorder.calls or not _is_same(first.calls[0], recorder.calls[0]):
                 # It reads from an iterator, which will not give the first batches again.
                 recorder.calls[:0], recorder.traces[:0] = first.calls, first.traces
-        failed = False
-    finally:
-        failed = ranks.anywhere(failed)  # Else the other processes would wait for this one.
-    if failed:
-        raise RuntimeError("quantize_model: calibrate raised an exception in another process")
     return recorder.calls, [trace for traces in ranks.gathered(recorder.traces) for trace in traces]

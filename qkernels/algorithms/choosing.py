@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qkernels.algorithms.measuring import relative_error, sample_of
 from qkernels.algorithms.moments import Statistics
 from qkernels.algorithms.recipe import AUTO, Recipe
 from qkernels.algorithms.rounding import ROUNDERS, Rounder, Unsuitable
-from qkernels.algorithms.smoothing import CLIPS, NOISE_ROWS, relative_error, smoothing_factors
+from qkernels.algorithms.smoothing import CLIPS, smoothing_factors
 from qkernels.algorithms.transforms import Transform, largest_rotation
 from qkernels.formats import Format
 from qkernels.functional import fake_quantize, quantize
@@ -66,7 +67,8 @@ def rounder_for(rounding: str, transform: Transform, seen: Statistics | None) ->
 
 def ends_of(rows: Tensor) -> Tensor:
     """How far the rows reach below zero, and above it."""
-    return torch.stack([-rows.amin(), rows.amax()]).float().clamp(min=0) if len(rows) else torch.zeros(2)
+    ends = torch.stack([-rows.amin(), rows.amax()]) if len(rows) else rows.new_zeros(2)
+    return ends.float().clamp(min=0)
 
 
 def fixed_scale(ends: Tensor, format: Format) -> dict[str, Any]:
@@ -75,30 +77,14 @@ def fixed_scale(ends: Tensor, format: Format) -> dict[str, Any]:
     return {"scale": tensor_scale(probe), "zero_point": tensor_zero_point(probe)}
 
 
-def sample_of(seen: Statistics | None, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows of the input, or else of noise, and how many rows each stands for."""
-    if seen is None:
-        noise = torch.randn(
-            NOISE_ROWS, weight.shape[1], generator=torch.Generator().manual_seed(0), device="cpu"
-        )
-        rows, counts = noise.float(), noise.new_ones(NOISE_ROWS)
-    else:
-        rows, counts = seen.observation.sample()
-    return rows.to(weight.device), counts.to(weight.device)
-
-
 class _Trials:
     """Each choice's output error, with the recipe's own rounding, on evenly spaced rows of the weights."""
 
     def __init__(self, readers: Sequence[Reader], seen: Statistics | None) -> None:
         self.readers, self.seen, self.recipe = readers, seen, readers[0].recipe
         self.parts = [weight[:: -(-len(weight) // TRIAL_ROWS)].float() for weight, _ in readers]
-        self.sample, self.counts = sample_of(seen, readers[0].weight)
-        self.rows = (
-            seen.observation.as_if_unseen(self.sample.cpu()).to(self.sample)
-            if seen is not None and self.is_static
-            else self.sample
-        )
+        self.sample, self.counts = sample_of(seen.observation if seen else None, readers[0].weight)
+        self.rows = seen.observation.as_if_unseen(self.sample) if seen and self.is_static else self.sample
         self.exact = [self.rows @ part.t() for part in self.parts]
         self.errors: dict[Choice, float] = {}
         self._rounded: dict[Choice, tuple[Transform, list[Tensor]]] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,25 +15,23 @@ from qkernels.algorithms.calls import evaluating, record
 from qkernels.algorithms.job import Job, Made, Store
 from qkernels.algorithms.recipe import Request, checked_request, data_needed_for, is_plain, needs_data
 from qkernels.algorithms.schedule import groups_of
-from qkernels.formats import Format, check_rotation
+from qkernels.formats import Format, as_format, check_rotation
 from qkernels.model import layers
-from qkernels.model.finding import Site, find_layers
+from qkernels.model.finding import Site, find_layers, warn_of_misses
 from qkernels.model.language import model_bytes
 from qkernels.model.report import LayerReport, Report
 from qkernels.model.spared import FloatIfSaved, QuantizeIfSaved, used_to_stay_float
 from qkernels.nn import Linear, QuantizedLayer, stored
+from qkernels.tensor_like import warn_caller
 
 DEFAULT_SKIP = (layers.HEAD,)
 
 
-def _checked_skip(model: torch.nn.Module, skip: str | Iterable[str] | None) -> tuple[str, ...]:
+def _checked_skip(skip: str | Iterable[str] | None) -> tuple[str, ...]:
     patterns = (skip,) if isinstance(skip, str) else tuple(skip or ())
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"quantize_model: skip holds a {type(pattern).__name__}; it must hold names")
-        if pattern not in DEFAULT_SKIP and not any(layers.matches(name, pattern) for name in names):
-            warnings.warn(f"quantize_model: {pattern!r} in skip matches no module", stacklevel=4)
     return patterns
 
 
@@ -42,9 +39,8 @@ def _warn_if_mostly_float(model: torch.nn.Module, before: int) -> None:
     others = [module for module in model.modules() if not isinstance(module, QuantizedLayer)]
     left = layers.nbytes(tensor for module in others for tensor in module.parameters(recurse=False))
     if left > before / 2:
-        warnings.warn(
-            f"quantize_model: {left / before:.0%} of the model's bytes stay float; report.skipped says why",
-            stacklevel=4,
+        warn_caller(
+            f"quantize_model: {left / before:.0%} of the model's bytes stay float; report.skipped says why"
         )
 
 
@@ -133,10 +129,14 @@ def _check_calibrate(request: Request, calibrate: object) -> None:
 def _check_job(job: Job, request: Request) -> None:
     for pattern in request.overrides:
         if not any(layers.matches(name, pattern) for site in job.sites.values() for name in site.names):
-            warnings.warn(
-                f"quantize_model: {pattern!r} in overrides matches no layer to quantize", stacklevel=4
-            )
+            warn_caller(f"quantize_model: {pattern!r} in overrides matches no layer to quantize")
     for name, recipe in job.recipes.items():
+        site = job.sites[name]
+        if site.table and as_format(request.changes_for(site).get("weight", recipe.weight)) != recipe.weight:
+            warn_caller(
+                f"quantize_model: {name!r} shares the codes of {site.table!r}, so its weight in overrides "
+                "is not used; override that table's"
+            )
         if isinstance(recipe.rotate, int):
             for weight in allocation.weights_of(job.model.get_submodule(name)):
                 with layers.naming(name):
@@ -215,8 +215,9 @@ def fulfil(
 ) -> Report:
     """:func:`quantize_model`, for a model whose weights are in ``store``."""
     _check_calibrate(request, calibrate)
-    has_tables = request.embedding is not None
-    found = find_layers(model, _checked_skip(model, skip), tables=has_tables, simulate=request.simulate)
+    has_tables, skip = request.embedding is not None, _checked_skip(skip)
+    found = find_layers(model, skip, tables=has_tables, simulate=request.simulate)
+    warn_of_misses("quantize_model", model, skip, found)
     (sites, skipped), before = found, model_bytes(model)
     new = tuple(site.names for site in sites if used_to_stay_float(model.get_submodule(site.name)))
 
@@ -231,8 +232,6 @@ def fulfil(
 
     if not sites:
         allow_for_spared()
-        reasons = "".join(f"; {name}: {reason}" for name, reason in list(skipped.items())[:3])
-        warnings.warn(f"quantize_model: no layer was quantized{reasons}", stacklevel=3)
         return Report((), skipped, before, before)
 
     by_name = {site.name: site for site in sites}
@@ -243,16 +242,18 @@ def fulfil(
 
     def convert(index: int) -> torch.nn.Module:
         layer, rows[index] = _convert(job, sites[index], made[sites[index].name])
-        if method.folding is not None and len(rows) == len(sites):  # Here, where Ctrl-C still waits.
-            method.folding.finish()
         return layer
+
+    def finish() -> None:
+        if method.folding is not None:
+            method.folding.finish()
+        allow_for_spared()
 
     remedy = "to finish, call quantize_model again with the same arguments"
     # A second call would calibrate on the outputs of the quantized layers, or miss a tie to one.
     if any(map(needs_data, request.recipes)) or has_tables or request.bits is not None:
         remedy = "load the float model again, and call quantize_model on that"
-    layers.replace_all(model, [site.names for site in sites], convert, remedy)
-    allow_for_spared()
+    layers.replace_all(model, [site.names for site in sites], convert, remedy, finish=finish)
     _warn_if_mostly_float(model, before)
     return Report(tuple(rows.values()), skipped, model_bytes(model), before)
 

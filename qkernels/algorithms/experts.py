@@ -85,7 +85,9 @@ class _Projection:
         weight, (rows, seen) = self.matrices[expert], self._statistics(expert)
         transform = transform_of(self.choice, [weight], seen)
         if self.choice.alpha is not None and transform.smooth is None:
-            transform = transform._replace(smooth=torch.ones(weight.shape[1], device="cpu"))
+            transform = transform._replace(
+                smooth=torch.ones(weight.shape[1], dtype=torch.float32, device="cpu")
+            )
         (fitted,) = fit([Reader(weight, self.recipe)], transform, seen)
         ends = ranks.largest(ends_of(transform.input(rows))) * self.choice.clip
         options = input_options(self.recipe, transform, ends if self.recipe.static and seen else None)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
-from qkernels.algorithms.calls import copied, evaluating
+from qkernels.algorithms.calls import copied, evaluating, hookable
 from qkernels.model import layers, ranks
 from qkernels.nn import inheritance, is_linear, weight_matrix
 
@@ -72,7 +72,7 @@ class Replay:
             depth -= 1
 
         with ExitStack() as hooks:
-            for module in model.modules():
+            for module in hookable(model.modules()):
                 hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
             self.calibrate(model)
@@ -136,6 +136,8 @@ def _editable(model: Module) -> dict[str, Any]:
     uses = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     found = {}
     for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
         weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
         if weight is None or hasattr(module, "weight_format") or getattr(module, "bias", None) is not bias:
             continue

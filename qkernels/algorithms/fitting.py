@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qkernels.algorithms.choosing import Choice, Reader, fixed_scale, rounder_for, sample_of
+from qkernels.algorithms.choosing import Choice, Reader, fixed_scale, rounder_for
 from qkernels.algorithms.job import Outcome
+from qkernels.algorithms.measuring import exact_output, relative_error, sample_of
 from qkernels.algorithms.moments import Statistics
 from qkernels.algorithms.recipe import Recipe
 from qkernels.algorithms.rounding import Rounder
-from qkernels.algorithms.smoothing import relative_error
 from qkernels.algorithms.transforms import Transform
 from qkernels.nn import Linear
 from qkernels.nn.layer import check_rounded
@@ -58,9 +58,8 @@ def fit(readers: Sequence[Reader], transform: Transform, seen: Statistics | None
 
 def error_of(weight: Tensor, q: QTensor, options: dict[str, Any], seen: Statistics | None) -> float:
     """The relative output error of the real layer, on the sample."""
-    rows, counts = sample_of(seen, weight)
-    # In slices, so that a 16-bit weight is never held whole in fp32.
-    exact = torch.cat([rows @ part.float().t() for part in weight.split(512)], dim=1)
+    rows, counts = sample_of(seen.observation if seen else None, weight)
+    exact = exact_output(rows, weight)
     actual = Linear.from_quantized(q, **options).forward(rows)
     return relative_error(actual - exact, exact, counts, shared=seen is not None)
 

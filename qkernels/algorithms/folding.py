@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from qkernels.algorithms.smoothing import ALPHAS, Choice, Tuner, smoothing_facto
 from qkernels.algorithms.statistics import Observation
 from qkernels.model import layers
 from qkernels.nn import is_linear, weight_matrix
+from qkernels.tensor_like import warn_caller
 
 LIMIT = 2.0**8  # Of a factor, about their geometric mean of 1. The weights that take it may be fp16.
 
@@ -70,12 +70,12 @@ class Folding:
         self.alphas: dict[str, float] = {}
         self.columns: dict[str, Tensor] = {}
         self._rows: dict[str, tuple[Tensor, float | None]] = {}
+        self._finished: dict[str, Module] = {}
         links = find_links(model, replay, observations)
         if not links:
-            warnings.warn(
+            warn_caller(
                 "quantize_model: no layer is smoothed, since none reads a norm or linear layer that could "
-                "take its factors; without fold=True each layer divides its own input",
-                stacklevel=3,
+                "take its factors; without fold=True each layer divides its own input"
             )
         for link in layers.progress(links, "Smoothing", unit="input"):
             with layers.naming(link.readers[0]):
@@ -155,6 +155,8 @@ class Folding:
         return forward if columns is None and rows is None else run
 
     def finish(self) -> None:
-        """Puts the factors into the modules that stay float. Call it once, as the others are replaced."""
+        """Puts the factors into the modules that stay float: once, however often it is called."""
         for name in (self.columns.keys() | self._rows.keys()) - self.observations.keys():
-            self.model.get_submodule(name)._parameters.update(self.module(name)._parameters)
+            if name not in self._finished:
+                self._finished[name] = self.module(name)
+            self.model.get_submodule(name)._parameters.update(self._finished[name]._parameters)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, TransformerDecoderLayer, TransformerEncoderLayer
 
+from qkernels.algorithms.calls import hookable
+
 _MASKS = ("attention_mask", "src_key_padding_mask", "tgt_key_padding_mask")
 _OTHER_SEQUENCES = ("encoder_hidden_states", "key_value_states")
 
@@ -41,12 +43,12 @@ class Padding:
     def __init__(self, model: Module) -> None:
         self._scopes = [_Scope()]
         self._parameters: dict[Module, list[str]] = {}
-        for module in model.modules():
+        for module in hookable(model.modules()):
             try:
                 names = list(inspect.signature(module.forward).parameters)
             except (TypeError, ValueError):  # A builtin has no signature.
                 continue
-            if any(name in names for name in _MASKS) and not isinstance(module, torch.jit.ScriptModule):
+            if any(name in names for name in _MASKS):
                 self._parameters[module] = names
 
     @contextmanager

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qkernels.algorithms.measuring import NOISE_ROWS as NOISE_ROWS  # A released name.
+from qkernels.algorithms.measuring import exact_output, relative_error, sample_of
 from qkernels.algorithms.recipe import Recipe
 from qkernels.algorithms.statistics import Observation
 from qkernels.functional import quantize
-from qkernels.model import ranks
 from qkernels.nn import Linear, tensor_scale, tensor_zero_point, weight_matrix
 from qkernels.qtensor import QTensor
 
 ALPHAS = (None, 0.2, 0.35, 0.5, 0.65, 0.8, 1.0)
 ALPHA_STEPS = (-0.1, -0.05, 0.05, 0.1)
 CLIPS = (1.6, 1.25, 0.8, 0.6, 0.4, 0.25)
-NOISE_ROWS = 32
 
 
 class Choice(NamedTuple):
@@ -47,19 +47,6 @@ def smoothing_factors(input_amax: Tensor, weight_amax: Tensor, alpha: float) -> 
 def _overflows(q: QTensor) -> bool:
     """Of finite values: whether a scale was too large for its 16 bits, which makes its block NaN."""
     return q.scale.element_size() == 2 and bool(q.scale.isnan().any())
-
-
-def relative_error(difference: Tensor, exact: Tensor, counts: Tensor, shared: bool) -> float:
-    """The root mean square of each row's error relative to its exact output, over all ranks if ``shared``.
-
-    Relative to each row, because a norm follows sooner or later: measured against the whole output, the
-    few huge rows would decide alone.
-    """
-    error, size = (torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64) for rows in (difference, exact))
-    counts = torch.where(size > 0, counts, 0).double()
-    sums = torch.stack([(counts * torch.where(size > 0, error / size, 0).square()).sum(), counts.sum()])
-    squares, rows = (ranks.total(sums) if shared else sums).tolist()
-    return (squares / rows) ** 0.5 if rows else 0.0
 
 
 class Tuner:
@@ -113,21 +100,14 @@ class Tuner:
     @torch.no_grad()
     def choose(self) -> tuple[Choice, float]:
         """The recipe's choice or, for ``"auto"``, the best one found; and its relative output error."""
-        if self.observation is None:
-            generator = torch.Generator().manual_seed(0)
-            rows = torch.randn(NOISE_ROWS, self.weight.shape[1], generator=generator, device="cpu").float()
-            counts = rows.new_ones(NOISE_ROWS)
-        else:
-            rows, counts = self.observation.sample()
-            if self.recipe.static:
-                rows = self.observation.as_if_unseen(rows)
-        rows, counts = rows.to(self.weight.device), counts.to(self.weight.device)
+        rows, counts = sample_of(self.observation, self.weight)
+        if self.observation is not None and self.recipe.static:
+            rows = self.observation.as_if_unseen(rows)
         errors: dict[Choice, float] = {}
         overflowed: set[Choice] = set()
 
         with torch.autocast(rows.device.type, enabled=False):
-            # In slices, so that a 16-bit weight is never held whole in fp32.
-            exact = torch.cat([rows @ part.float().t() for part in self.weight.split(512)], dim=1)
+            exact = exact_output(rows, self.weight)
 
             def error_of(choice: Choice) -> float:
                 layer = self._trial(choice)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qkernels.algorithms.calls import evaluating
+from qkernels.algorithms.calls import evaluating, first_argument
 from qkernels.algorithms.padding import Padding
 from qkernels.model import ranks
 from qkernels.nn import weight_matrix
@@ -78,9 +78,8 @@ class Observation:
         if self.static:
             magnitudes = rows.abs()
             second = magnitudes.scatter_(0, magnitudes.max(0, keepdim=True)[1], 0).amax(0).float().cpu()
-            self._runner_up = torch.stack([self._runner_up, second, torch.minimum(self.amax, largest)]).amax(
-                0
-            )
+            displaced_peak = torch.minimum(self.amax, largest)
+            self._runner_up = torch.stack([self._runner_up, second, displaced_peak]).amax(0)
         self.amax = torch.maximum(self.amax, largest)
         keys = torch.rand(len(displaced) + len(ordinary), generator=self._generator, device="cpu").float()
         self._random.offer(displaced, keys[: len(displaced)])
@@ -105,7 +104,8 @@ class Observation:
         A scale fixed from this data never clips this data, but later inputs will be larger still. Without
         this, a search prefers scales that fit each channel tightly, and that clip everywhere once in use.
         """
-        return torch.where(rows.abs() == self.amax, rows + rows.sign() * (self.amax - self._runner_up), rows)
+        amax, lead = self.amax.to(rows.device), (self.amax - self._runner_up).to(rows.device)
+        return torch.where(rows.abs() == amax, rows + rows.sign() * lead, rows)
 
     def divided(self, factors: Tensor) -> Observation:
         """What would have been seen, had each channel been divided by its factor."""
@@ -129,28 +129,27 @@ class Observation:
 def _record(
     observation: Observation, padding: Padding, _: torch.nn.Module, args: tuple[Any, ...], kwargs: Any
 ) -> None:
-    observation.add(padding.removed_from(args[0] if args else next(iter(kwargs.values()))))
+    observation.add(padding.removed_from(first_argument(args, kwargs)))
 
 
 def observe(
     model: torch.nn.Module, names: Sequence[str], calibrate: Callable[[Any], object]
 ) -> dict[str, Observation]:
     """Calls ``calibrate(model)`` once, in evaluation mode and without gradients, and watches these layers."""
-    observations, padding, failed = {}, Padding(model), True
-    try:
-        with evaluating(model), padding.watching(), ExitStack() as hooks:
-            for name in names:
-                layer = model.get_submodule(name)
-                weight = weight_matrix(layer)
-                observations[name] = Observation(weight.shape[1], weight.dtype)
-                record = partial(_record, observations[name], padding)
-                hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
-            calibrate(model)
-        failed = False
-    finally:
-        failed = ranks.anywhere(failed)  # Else the other processes would wait for this one's statistics.
-    if failed:
-        raise RuntimeError("quantize_model: calibrate raised an exception in another process")
+    observations, padding = {}, Padding(model)
+    with (
+        ranks.failing_together("quantize_model: calibrate"),
+        evaluating(model),
+        padding.watching(),
+        ExitStack() as hooks,
+    ):
+        for name in names:
+            layer = model.get_submodule(name)
+            weight = weight_matrix(layer)
+            observations[name] = Observation(weight.shape[1], weight.dtype)
+            record = partial(_record, observations[name], padding)
+            hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+        calibrate(model)
     for observation in observations.values():
         observation.join_ranks()
     return observations

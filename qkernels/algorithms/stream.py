@@ -19,7 +19,14 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
-from qkernels.algorithms.calls import Call, evaluating, first_argument, intercepting
+from qkernels.algorithms.calls import (
+    Call,
+    evaluating,
+    first_argument,
+    hookable,
+    intercepting,
+    without_fast_path,
+)
 from qkernels.algorithms.padding import Padding
 from qkernels.algorithms.schedule import ancestors, find_blocks
 from qkernels.nn import is_linear, weight_matrix
@@ -109,7 +116,12 @@ class Stream:
         def around(*args: Any, **kwargs: Any) -> Any:
             return runs[-1].around(*args, **kwargs)
 
-        with evaluating(self.model), self.padding.watching(), intercepting(self._names, around):
+        with (
+            evaluating(self.model),
+            without_fast_path(),
+            self.padding.watching(),
+            intercepting(hookable(self._names), around),
+        ):
             for call, memories in zip(self.calls, self._memories, strict=True):
                 runs.clear()
                 for memory, stand_ins in zip(memories[: 1 + exact], (self._stand_ins, {}), strict=False):
@@ -158,8 +170,6 @@ class _Run:
 
     def _take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x, unpadded = first_argument(args, kwargs), self.stream.padding.removed_from
-        if x.is_nested:  # Torch's encoder drops padding this way.
-            x = torch.cat([part.flatten(0, -2) for part in x.unbind()])
         others = (t for t in (*args, *kwargs.values()) if isinstance(t, Tensor) and not t.is_floating_point())
         chosen = next(map(unpadded, others), None)
         self.wanted[name] -= 1

@@ -23,8 +23,7 @@ from qkernels.algorithms.schedule import ancestors, find_blocks
 from qkernels.hf.memory import release_freed
 from qkernels.io.foreign_folder import Tensors
 from qkernels.model.finding import find_layers
-from qkernels.nn import is_experts
-from qkernels.nn.float_layers import expert_layout
+from qkernels.model.layers import weight_names
 from qkernels.qtensor import FLOAT_DTYPES
 
 
@@ -83,11 +82,7 @@ class Streamed:
         sources = _sources(skeleton, list(tensors.headers))
         self._sources: dict[str, dict[str, list[_Source]]] = {}
         for site in find_layers(skeleton, skip, allow_meta=True)[0]:
-            module = skeleton.get_submodule(site.name)
-            names = [
-                f"{site.name}.{n}"
-                for n in (expert_layout(module).shapes if is_experts(module) else ["weight"])
-            ]
+            names = [f"{site.name}.{name}" for name in weight_names(skeleton.get_submodule(site.name))]
             if site.tied_to is None and len(site.names) == 1 and all(name in sources for name in names):
                 self._sources[site.name] = {name: sources[name] for name in names}
         lazy = {name: own for layer in self._sources.values() for name, own in layer.items()}

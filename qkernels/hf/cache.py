@@ -16,7 +16,7 @@ from qkernels.model.language import check_loading_versions
 from qkernels.tensor_like import warn_caller
 
 
-class QuantizedLayer(PagedLayer, DynamicLayer):  # type: ignore[misc]
+class QuantizedCacheLayer(PagedLayer, DynamicLayer):  # type: ignore[misc]
     """A :class:`PagedLayer` under transformers' names. Unless read ``in_place``, it hands out floats."""
 
     def __init__(self, format: Format, window: int | None, in_place: bool) -> None:
@@ -96,19 +96,23 @@ class QuantizedCache(DynamicCache):  # type: ignore[misc]
         in_place = config.get_text_config(decoder=True)._attn_implementation in (None, "sdpa")
         for index, layer in enumerate(self.layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-                self.layers[index] = QuantizedLayer(format, getattr(layer, "sliding_window", None), in_place)
+                self.layers[index] = QuantizedCacheLayer(
+                    format, getattr(layer, "sliding_window", None), in_place
+                )
         if not self._quantized():
             raise ValueError(
                 f"QuantizedCache: {type(config).__name__} has no attention layer with plain keys and values; "
                 f"its layers need a {' or '.join(sorted({type(layer).__name__ for layer in self.layers}))}"
             )
-        others = [x for x in self.layers if isinstance(x, CacheLayerMixin) and type(x) is not QuantizedLayer]
+        others = [
+            x for x in self.layers if isinstance(x, CacheLayerMixin) and type(x) is not QuantizedCacheLayer
+        ]
         if others:
             kind = type(others[0]).__name__
             warn_caller(f"QuantizedCache: {len(others)} layers keep floats, since they need a {kind}")
 
-    def _quantized(self) -> list[QuantizedLayer]:
-        return [layer for layer in self.layers if isinstance(layer, QuantizedLayer)]
+    def _quantized(self) -> list[QuantizedCacheLayer]:
+        return [layer for layer in self.layers if isinstance(layer, QuantizedCacheLayer)]
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,6 @@ initialising and tying expects them. Their weights are stand-ins that hold no me
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -21,7 +20,7 @@ from qkernels.functional import cat, quantize
 from qkernels.hf.memory import release_freed
 from qkernels.io import fitting, pretrained
 from qkernels.model import layers
-from qkernels.model.finding import find_layers
+from qkernels.model.finding import find_layers, warn_of_misses
 from qkernels.nn import Embedding, Experts, GroupedLinear, Linear, is_conv1d, is_experts, stored
 from qkernels.nn.float_layers import EXPERT_PARAMETERS, expert_layout, expert_matrices
 from qkernels.nn.layer import QuantizedLayer, check_rounded
@@ -31,10 +30,6 @@ from qkernels.qtensor import QTensor
 
 def _stand_in(shape: Sequence[int], like: Tensor) -> Tensor:
     return torch.nn.Parameter(like.new_zeros(()).expand(*shape), requires_grad=False)
-
-
-def _weight_names(module: Module) -> list[str]:
-    return list(expert_layout(module).shapes) if is_experts(module) else ["weight"]
 
 
 def _as_matrix(module: Module, weight: Tensor) -> Tensor:
@@ -84,12 +79,14 @@ class Rounding:
         untied = {name: model.get_parameter_or_buffer(name) for name in model.all_tied_weights_keys}
         for target, source in model.all_tied_weights_keys.items():  # Only to see what shares a weight.
             _put(model, target, model.get_parameter_or_buffer(source))
-        self.sites, skipped = find_layers(model, config.skip, tables=bool(config.embedding), allow_meta=True)
+        found = find_layers(model, config.skip, tables=bool(config.embedding), allow_meta=True)
+        warn_of_misses("QKernelsConfig", model, config.skip, found)
+        self.sites, _ = found
         self.formats: dict[str, Format] = {
             f"{name}.{attribute}": as_format(config.embedding if site.table else config.weight)
             for site in self.sites
             for name in site.names
-            for attribute in _weight_names(model.get_submodule(name))
+            for attribute in layers.weight_names(model.get_submodule(name))
         }
         sharers: dict[Tensor, list[str]] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -100,14 +97,6 @@ class Rounding:
         # A weight that a float layer shares must arrive whole. It is rounded afterwards.
         self.wanted = {name for name, names in self.partners.items() if set(names) <= self.formats.keys()}
         self.sizes = {name: self._size(model, name) for name in self.wanted}
-
-        names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-        for pattern in config.skip:
-            if pattern != layers.HEAD and not any(layers.matches(name, pattern) for name in names):
-                warnings.warn(f"QKernelsConfig: {pattern!r} in skip matches no module", stacklevel=2)
-        if not self.sites:
-            reasons = "".join(f"; {name}: {reason}" for name, reason in list(skipped.items())[:3])
-            warnings.warn(f"QKernelsConfig: no layer was quantized{reasons}", stacklevel=2)
 
     def _size(self, model: Module, name: str) -> int:
         shape = _as_matrix(_owner(model, name), model.get_parameter(name)).shape
@@ -148,7 +137,7 @@ class Rounding:
 
     def _layer(self, model: Module, name: str) -> Module | None:
         module: Any = model.get_submodule(name)
-        weights: Any = {n: self._weight(model, f"{name}.{n}") for n in _weight_names(module)}
+        weights: Any = {n: self._weight(model, f"{name}.{n}") for n in layers.weight_names(module)}
         if all(weight is None for weight in weights.values()):
             return None
         if is_experts(module):

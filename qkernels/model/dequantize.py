@@ -61,8 +61,10 @@ def dequantize_model(model: Model) -> Model:
                 parameter.requires_grad_(False)
         return module
 
+    def finish() -> None:
+        if sites:
+            model.apply(_unmark).apply(unfuse)
+
     remedy = "to finish, call dequantize_model again"
-    layers.replace_all(model, [names for names, _ in sites], build, remedy, verb="dequantiz")
-    if sites:
-        model.apply(_unmark).apply(unfuse)
+    layers.replace_all(model, [names for names, _ in sites], build, remedy, "dequantiz", finish)
     return model

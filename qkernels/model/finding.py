@@ -12,10 +12,11 @@ import torch
 from torch.nn import Module
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from qkernels.model.layers import HEAD, is_sharded, matches, names_by_module
+from qkernels.model.layers import HEAD, is_sharded, matches, names_by_module, own_weight
 from qkernels.nn import Embedding, Linear, QuantizedLayer, inheritance, is_experts, is_linear, weight_matrix
 from qkernels.nn.float_layers import expert_layout
 from qkernels.qtensor import FLOAT_DTYPES
+from qkernels.tensor_like import warn_caller
 
 _ROUTER_NAMES = ("gate", "router", "router_gate", "shared_expert_gate")
 
@@ -51,8 +52,8 @@ class Found(tuple[list[Site], dict[str, str]]):
 def _heads(model: Module) -> set[Module]:
     """The output embeddings: those that transformers calls so, and layers that share an embedding's table."""
     modules: list[Any] = list(model.modules())
-    tables = {m._parameters.get("weight") for m in modules if isinstance(m, torch.nn.Embedding)} - {None}
-    heads = {module for module in modules if module._parameters.get("weight") in tables}
+    tables = {own_weight(module) for module in modules if isinstance(module, torch.nn.Embedding)} - {None}
+    heads = {module for module in modules if own_weight(module) in tables}
     for module in modules:
         with suppress(AttributeError, NotImplementedError):  # It has no such method, or no head.
             heads.update(module.get_output_embeddings().modules())
@@ -117,7 +118,7 @@ def _linear_obstacle(module: Any, allow_meta: bool) -> str | None:
         return "its parent uses the weight without calling the layer"
     if inheritance.has_own_forward(module, Linear):
         return f"this {type(module).__name__} has a forward of its own"
-    weight = module._parameters.get("weight")
+    weight: Any = own_weight(module)
     if reason := _weight_obstacle(weight, 2, allow_meta):
         return reason
     bias = getattr(module, "bias", None)
@@ -137,7 +138,7 @@ def _linear_obstacle(module: Any, allow_meta: bool) -> str | None:
 def _table_obstacle(module: Any, allow_meta: bool) -> str | None:
     return (
         inheritance.lookup_obstacle(module)
-        or _weight_obstacle(module._parameters.get("weight"), 2, allow_meta)
+        or _weight_obstacle(own_weight(module), 2, allow_meta)
         or _extras_obstacle(module, Embedding(1, 1, device="meta", dtype=module.weight.dtype))
     )
 
@@ -180,6 +181,8 @@ def find_layers(
         return None if pattern is None else f"matches {pattern!r} in skip"
 
     def obstacle(module: Module) -> str | None:
+        if isinstance(module, torch.jit.ScriptModule):
+            return "it is compiled with TorchScript"
         if isinstance(module, QuantizedLayer) and not module.simulate:
             return "already quantized"
         if is_linear(module):
@@ -208,7 +211,7 @@ def find_layers(
     for module, names in modules.items():
         if not is_linear(module) and not _holds_matrix(module):
             continue
-        sharers = owners.get(id(module._parameters.get("weight")), [])
+        sharers = owners.get(id(own_weight(module)), [])
         tied_to = next((modules[other][0] for other in sharers if other is not module), None)
         in_table = tables and any(isinstance(other, torch.nn.Embedding) for other in sharers)
         if in_table and not (reason := table_reason(module, sharers)):
@@ -227,3 +230,14 @@ def find_layers(
     found = Found((sites, skipped))
     found.spared = tuple(spared)
     return found
+
+
+def warn_of_misses(function: str, model: Module, skip: Sequence[str], found: Found) -> None:
+    """Of a pattern in ``skip`` that matches nothing, and of a model with nothing to quantize."""
+    names, (sites, skipped) = [name for name, _ in model.named_modules(remove_duplicate=False)], found
+    for pattern in skip:
+        if pattern != HEAD and not any(matches(name, pattern) for name in names):
+            warn_caller(f"{function}: {pattern!r} in skip matches no module")
+    if not sites:
+        reasons = "".join(f"; {name}: {reason}" for name, reason in list(skipped.items())[:3])
+        warn_caller(f"{function}: no layer was quantized{reasons}")

@@ -11,6 +11,7 @@ import torch
 
 from qkernels.model.ties import retie
 from qkernels.nn import Experts, Linear, QuantizedLayer, inheritance, is_experts, is_linear
+from qkernels.nn.float_layers import expert_layout
 from qkernels.qtensor import FLOAT_DTYPES
 
 T = TypeVar("T")
@@ -55,6 +56,16 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+def own_weight(module: torch.nn.Module) -> torch.Tensor | None:
+    """The parameter named ``weight``. A scripted module's table of parameters has no ``get``."""
+    return module._parameters["weight"] if "weight" in module._parameters else None  # noqa: SIM401
+
+
+def weight_names(module: torch.nn.Module) -> list[str]:
+    """The parameters of a float layer that become codes."""
+    return list(expert_layout(module).shapes) if is_experts(module) else ["weight"]
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # A DTensor, whose class takes a second to import.
 
@@ -85,10 +96,12 @@ def replace_all(
     build: Callable[[int], torch.nn.Module],
     remedy: str,
     verb: str = "quantiz",
+    finish: Callable[[], object] = lambda: None,
 ) -> None:
     """Puts ``build(index)`` at each site, one at a time so that each float weight is freed before the next.
 
     That cannot be undone. So an interrupt waits for the rest. A second one, or an error, gives ``remedy``.
+    ``finish`` is the rest of the change. It runs after the last layer, and again if it was interrupted.
     """
     done, built = 0, dict[int, torch.nn.Module]()
 
@@ -100,6 +113,7 @@ def replace_all(
             replace(model, sites[index], built[index])
             done = index + 1
         adapt(model)
+        finish()
 
     try:
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -39,3 +41,16 @@ def gathered(value: T) -> list[T]:
 
 def anywhere(condition: bool) -> bool:
     return bool(largest(torch.tensor(int(condition), device="cpu")))
+
+
+@contextmanager
+def failing_together(what: str) -> Iterator[None]:
+    """An exception in one process raises in all. Else the others would wait for it at their next sum."""
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        failed = anywhere(failed)
+    if failed:
+        raise RuntimeError(f"{what} raised an exception in another process")

@@ -49,6 +49,25 @@ def test_the_report_counts_what_is_stored_and_more_bits_help(kind, calibrate):
     assert errors == sorted(errors, reverse=True)
 
 
+def test_inference_mode_changes_nothing():
+    model = Branches()
+    with torch.inference_mode():
+        report = qk.quantize_model(model, FORMATS, bits=4.7, calibrate=lambda model: model(randn(256, 64)))
+    assert [layer.weight.element for layer in report.layers] == ["int3", "int3", "int8", "int3"]
+
+
+@pytest.mark.parametrize("cause", ["inplace operation", "Inference tensors"])
+def test_without_a_backward_pass_the_weights_decide(cause):
+    with torch.inference_mode(cause == "Inference tensors"):
+        model = mlp(width=64, hidden=64)
+    if cause == "inplace operation":
+        model[1].register_forward_hook(lambda module, args, output: output.mul_(2))
+    with pytest.warns(UserWarning, match=f"no gradients.*{cause}"):
+        report = qk.quantize_model(model, FORMATS, bits=4, calibrate=lambda model: model(randn(8, 64)))
+    expected = qk.quantize_model(mlp(width=64, hidden=64), FORMATS, bits=4)
+    assert [layer.weight for layer in report.layers] == [layer.weight for layer in expected.layers]
+
+
 def test_an_overridden_weight_counts_against_the_mean():
     report = qk.quantize_model(Branches(), FORMATS, bits=4.7, overrides={"a": {"weight": FORMATS[2]}})
     assert [layer.weight.element for layer in report.layers] == ["int8", "int3", "int3", "int3"]

@@ -2,13 +2,14 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn import Linear, Module, ModuleList, Sequential
 
 import qkernels as qk
-from qkernels.algorithms import blockwise
+from qkernels.algorithms import blockwise, calls
 from qkernels.algorithms.rounding import ROUNDERS
 from qkernels.algorithms.rounding.rounder import Nearest
 
@@ -123,11 +124,11 @@ def test_each_layer_is_calibrated_on_the_quantized_ones_before_it():
 def test_the_work_is_linear_in_the_blocks():
     counts = []
     for depth in (2, 4, 6):
-        model, calls = transformer("llama", num_hidden_layers=depth), []
+        model, runs = transformer("llama", num_hidden_layers=depth), []
         for block in model.model.layers:
-            block.input_layernorm.register_forward_hook(lambda *_, to=calls: to.append(1))
+            block.input_layernorm.register_forward_hook(lambda *_, to=runs: to.append(1))
         qk.quantize_model(model, "int4", rounding="search", calibrate=on(tokens()))
-        counts.append(len(calls))
+        counts.append(len(runs))
     assert counts[2] - counts[1] == counts[1] - counts[0]
 
 
@@ -187,6 +188,49 @@ def test_padding_is_left_out():
         for x in (ids, ids * mask)
     ]
     assert_same(*models)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_encoder_with_padding():
+    torch.manual_seed(0)
+    original = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(64, 4, 64, batch_first=True), 2)
+    x, mask = X.view(16, 32, 64), (torch.arange(32) >= 20).expand(16, -1)
+    models = [
+        quantized(original, INT3, **BEST, calibrate=lambda m, x=x: m(x, src_key_padding_mask=mask))[0]
+        for x in (x, x * ~mask[..., None])
+    ]
+    assert_same(*models)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_recorded_batch_holds_none_of_its_data_set():
+    (batch, inner), _ = calls.copied(((X[:2], SimpleNamespace(x=X[2:4])), {}))
+    assert torch.equal(torch.cat([batch, inner.x]), X[:4])
+    assert batch.untyped_storage().nbytes() == inner.x.untyped_storage().nbytes() == X[:2].nbytes
+
+
+class Stepping(NoBlocks):
+    def forward(self, x):
+        return torch.stack([self.twice(step) for step in x])
+
+
+def test_a_layer_in_a_loop_sees_every_step_of_a_longer_call():
+    steps = X.view(8, 64, 64) * torch.arange(1.0, 9)[:, None, None]
+    skip = ["first", "last", "unused"]
+    _, report = quantized(Stepping(), "int8", rounding="search", skip=skip, calibrate=on(steps[:2], steps))
+    assert torch.equal(report.layers[0].input_amax, steps.abs().amax((0, 1)))
+
+
+def test_a_default_dtype_of_float64_changes_no_dtype():
+    model, data = transformer("mixtral", num_local_experts=8, num_hidden_layers=1), tokens(1, 3)
+    options = {**BEST, "smooth": 0.5, "static": True, "calibrate": on(data)}
+    expected, _ = quantized(model, "int8", "int8_tensor", **options)
+    try:
+        torch.set_default_dtype(torch.float64)
+        qk.quantize_model(model, "int8", "int8_tensor", **options)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert [t.dtype for t in model.buffers()] == [t.dtype for t in expected.buffers()]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -282,6 +326,8 @@ def test_the_last_override_wins():
     assert model.model.layers[1].mlp.down_proj.rotate == 16
     with pytest.warns(UserWarning, match="'nothing' in overrides"):
         quantized(net(), "int4", overrides={"nothing": {"weight": "int8"}})
+    with pytest.warns(UserWarning, match="'lm_head' shares the codes"):
+        quantized(transformer("llama"), "int4", embedding="int4", overrides={"lm_head": {"weight": "int8"}})
 
 
 @pytest.mark.filterwarnings("error:fuse")

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import qkernels as qk
+from qkernels.algorithms import folding
 
 from .test_export import read_back
 from .tiny import randn, relative_error, run, snapshot, tokens, transformer
@@ -137,6 +138,33 @@ def test_a_refusal_leaves_the_model_unfolded():
     with pytest.raises(ValueError, match="16-bit scales"):
         qk.quantize_model(model, "int4_group", smooth=0.5, fold=True, calibrate=run)
     assert snapshot(model) == before
+
+
+def test_an_interrupt_folds_no_norm_twice(monkeypatch):
+    model, clean = uneven("llama"), uneven("llama")
+    options = {"weight": "int8", "smooth": 0.5, "fold": True, "calibrate": run}
+    qk.quantize_model(clean, **options)
+    values, norms = folding.Folding._values, []
+
+    def interrupted(self, name, module):
+        norms.extend([name] * name.endswith("layernorm"))
+        if len(norms) == 3:
+            norms.append(None)
+            raise KeyboardInterrupt
+        return values(self, name, module)
+
+    monkeypatch.setattr(folding.Folding, "_values", interrupted)
+    with pytest.raises(KeyboardInterrupt, match="the model is whole"):
+        qk.quantize_model(model, **options)
+    assert torch.equal(run(model), run(clean))
+
+
+def test_calibrated_experts_take_no_factors_and_export(tmp_path):
+    model = uneven("mixtral")
+    report = qk.quantize_model(model, "int8", "int8", rounding="search", smooth=0.5, fold=True, calibrate=run)
+    assert {name.rpartition(".")[2] for name in smoothed(report)} == ATTENTION
+    qk.export_compressed_tensors(model, tmp_path)
+    assert relative_error(run(qk.from_pretrained(tmp_path)), run(model)) < 1e-5
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

@@ -163,6 +163,28 @@ def test_an_interrupt_waits_for_the_last_layer(freeze, monkeypatch):
     torch.testing.assert_close(model.state_dict(), clean.state_dict(), rtol=0, atol=0)
 
 
+def test_an_interrupted_dequantizing_leaves_nothing_of_qkernels(monkeypatch):
+    model = transformer("llama")
+    qk.quantize_model(model, "int8")
+    assert "forward" in vars(qk.fuse(model).model)
+    fail_while_replacing(monkeypatch, {2: KeyboardInterrupt()})
+    with pytest.raises(KeyboardInterrupt, match="all 14 layers"):
+        qk.dequantize_model(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("options", [{}, {"smooth": 0.5, "fold": True}, {"rounding": "gptq"}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_stays_as_it_is(options):
+    model, x = nn.Sequential(nn.LayerNorm(8), *stack()), randn(64, 8)
+    model[2] = scripted = torch.jit.script(model[2])
+    expected = model(x)
+    report = qk.quantize_model(model, "int8", **options, calibrate=lambda model: model(x))
+    assert report.skipped == {"2": "it is compiled with TorchScript"} and len(report.layers) == 3
+    assert relative_error(model(x), expected) < 0.02
+    assert qk.dequantize_model(model)[2] is scripted
+
+
 @pytest.mark.parametrize(
     "errors", [{2: KeyboardInterrupt(), 3: KeyboardInterrupt()}, {2: torch.OutOfMemoryError()}], ids=str
 )
