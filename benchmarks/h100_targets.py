@@ -281,7 +281,7 @@ def main() -> int:
 
     met, wrong = sum(row["score"] >= row["target"] for row in rows), sum(not row["right"] for row in rows)
     print(f"\n{met} of {len(rows)} targets met; {wrong} wrong or failed.")
-    print(f"CUTLASS kernels: {qk.info()['checked_kernels'] or 'none ran'}")
+    print(f"Library kernels: {qk.info()['checked_kernels'] or 'none ran'}")
     return int(wrong > 0 or ("H100" in card and met < len(rows)))
 
 

@@ -161,5 +161,6 @@ cache_attention = operator("cache_attention", None)
 before_attention = operator("before_attention", None)
 after_attention = operator("after_attention", None)
 decode_step = operator("decode_step", None)
+linear_swizzled = operator("_linear_swizzled", None)  # Likewise.
 search_scales = operator("_search_scales", None)
 round_columns = operator("_round_columns", None)

@@ -34,6 +34,22 @@ def product_with(format, x_format=None, rows=None):
     return on
 
 
+def many_rows_with(format, dtype):
+    def on(device):
+        w, bias = qk.quantize(randn(64, 1024, device=device), format), randn(64, dtype=dtype, device=device)
+        return lambda x: qk.linear(x.repeat(1, 16).to(dtype), w, bias)
+
+    return on
+
+
+def layer_with(format):
+    def on(device):
+        layer = qk.nn.Linear.from_quantized(qk.quantize(randn(512, 64, device=device), format), input=format)
+        return lambda x: layer(x.bfloat16())
+
+    return on
+
+
 def grouped_with(format, x_format=None):
     def on(device):
         w = qk.quantize(randn(3, 40, 64, device=device), format, batched=True)
@@ -43,7 +59,7 @@ def grouped_with(format, x_format=None):
     return on
 
 
-# Beside every operator, the paths that take several launches, scratch or CUTLASS at this size.
+# Beside every operator, the paths that take several launches, scratch or a library at this size.
 ROWS = 1024
 WORK = {
     **CALLS,
@@ -62,6 +78,9 @@ WORK = {
     "staged_rotation": lambda device: lambda x: qk.quantize(x, qk.Format("int4", (1, 7)), rotate=32),
     "grouped_int8": grouped_with("int8", "int8"),
     "grouped_decoded": grouped_with("int4_zp"),
+    "cublas": many_rows_with("int4_zp", torch.float16),
+    "cublas_sums": many_rows_with("nf4", torch.float32),
+    "swizzled_scales": layer_with("nvfp4"),
 }
 each_work = pytest.mark.parametrize("name", WORK)
 
@@ -138,12 +157,24 @@ def test_bad_ids_give_rows_of_nan(case):
     assert_same_bits(qk.embedding(**case.inputs("cuda")), reference.embedding(**case.inputs()))
 
 
-def test_no_cutlass_kernel_is_switched_off():
+def test_no_library_kernel_is_switched_off():
     for case in cases.GPU_PRODUCTS:
         qk.linear(**case.inputs("cuda"))
     for case in cases.GPU_GROUPED:
         qk.grouped_linear(**case.inputs("cuda"))
     assert set(qk.info()["checked_kernels"].get("cuda:0", {}).values()) <= {"passed"}
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+def test_a_layer_follows_its_scales(format):
+    """On Blackwell it keeps a swizzled copy of them."""
+    x = randn(ROWS, 64, dtype=torch.bfloat16)
+    w, other = (qk.quantize(randn(512, 64, seed=seed) * 4**seed, format) for seed in (1, 2))
+    layer = qk.nn.Linear.from_quantized(w, input=format)
+    for _ in range(2):
+        assert_same_bits(layer(x), qk.linear(qk.quantize(x, format), w, out_dtype=x.dtype))
+    layer.weight_scale.data.copy_(other.scale)
+    assert_same_bits(layer(x), qk.linear(qk.quantize(x, format), w, out_dtype=x.dtype))
 
 
 def test_the_first_call_may_be_inside_a_capture():

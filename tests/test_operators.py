@@ -36,6 +36,7 @@ def test_the_calls_reach_every_operator():
     # Those that the quantized cache and qk.fuse call have their own tests.
     defined -= {f"qkernels::cache_{n}" for n in ("write", "read", "attention")}
     defined -= {f"qkernels::{n}" for n in ("before_attention", "after_attention", "decode_step")}
+    defined.remove("qkernels::_linear_swizzled")  # See test_swizzled.py.
     assert defined - reached == {
         f"qkernels::{n}"
         for n in ("modelopt_round", "_grouped_matmul", "_no_gradient", "_search_scales", "_round_columns")

@@ -10,8 +10,11 @@
 namespace qk::cuda {
 
 struct Device {
-  int index;              // Already the current device.
-  void* stream;           // A cudaStream_t.
+  int index;     // Already the current device.
+  void* stream;  // A cudaStream_t.
+  // Finds a function of torch's CUDA library, or of the cuBLAS that it loaded, and throws std::runtime_error
+  // if there is none. If it is null, cuBLAS is not used.
+  void* (*find)(const char* name) = nullptr;
   uint32_t admitted = 0;  // Set by admit().
 };
 
@@ -35,6 +38,9 @@ Device admit(const Problem&, const Device& device, Host&) {
 
 // A line for each check so far: the device's index, the kernel, and "passed" or why it is off, between tabs.
 std::string checked_kernels();
+
+// The size of Product::swizzled, or 0 if the kernel for this product has no use for it.
+int64_t swizzled_bytes(const Product& problem, const Device& device);
 
 int64_t scratch_bytes(const Cast& problem, const Device& device);
 int64_t scratch_bytes(const Attention& problem, const Device& device);

@@ -51,6 +51,14 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
+// Linking libtorch_cuda would stop the module from loading under a CPU-only torch. A CUDA tensor means that
+// torch has loaded it. dlsym also searches the libraries that it depends on, cuBLAS among them.
+void* find_in_torch_cuda(const char* name) {
+  void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  if (void* function = library != nullptr ? dlsym(library, name) : nullptr) return function;
+  throw std::runtime_error(std::string("qkernels: libtorch_cuda.so does not provide ") + name);
+}
+
 }  // namespace
 
 Shape shape_of(const Tensor& tensor) {
@@ -273,20 +281,26 @@ void* Call::CudaHost::allocate(int64_t bytes) {
 void Call::CudaHost::warn(const std::string& message) { warn_in_python(message); }
 
 cuda::Device Call::cuda_device() const {
-  // Linking libtorch_cuda would stop the module from loading under a CPU-only torch. A CUDA tensor means that
-  // torch has loaded it.
-  using GetStream = int32_t (*)(int32_t device, void** stream);
-  static const auto get_stream = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-    return reinterpret_cast<GetStream>(library ? dlsym(library, "aoti_torch_get_current_cuda_stream")
-                                               : nullptr);
-  }();
+  using GetStream = int32_t(int32_t device, void** stream);
+  static const auto get_stream =
+      reinterpret_cast<GetStream*>(find_in_torch_cuda("aoti_torch_get_current_cuda_stream"));
   void* stream = nullptr;
-  if (!get_stream || get_stream(device_index_, &stream) != AOTI_TORCH_SUCCESS) {
+  if (get_stream(device_index_, &stream) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error(std::string(op_) + ": libtorch_cuda.so gave no current stream for " +
                              device_name(true, device_index_));
   }
-  return {device_index_, stream};
+  return {device_index_, stream, find_in_torch_cuda};
+}
+
+int64_t Call::swizzled_bytes([[maybe_unused]] const Product& problem) const {
+#ifdef QK_WITH_CUDA
+  if (is_cuda_) {
+    const torch::stable::accelerator::DeviceGuard guard(device_index_);
+    CudaHost host(*this);
+    return cuda::swizzled_bytes(problem, admit(problem, cuda_device(), host));
+  }
+#endif
+  return 0;
 }
 
 }  // namespace qk::ops

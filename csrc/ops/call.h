@@ -131,6 +131,9 @@ class Call {
 
   void copy_back();
 
+  // See cuda::swizzled_bytes(). It is 0 on a CPU.
+  int64_t swizzled_bytes(const Product& problem) const;
+
  private:
   class CudaHost final : public cuda::Host {
    public:

@@ -55,6 +55,47 @@ Tensor allocate_output(Call& call, const Tensor& x, ScalarType dtype, Product& p
   return out;
 }
 
+// Makes x what `cast` will write, and allocates that and the result.
+Tensor prepare_to_quantize(Call& call, const Tensor& x, ScalarType dtype, Cast& cast, Product& p) {
+  p.x_is_quantized = true;
+  p.x.layout = cast.layout;
+  Tensor out = allocate_output(call, x, dtype, p);
+  if (out.numel() == 0) return out;
+  allocate_temporary_parts(call, cast);
+  p.x = quantized(cast.out, cast.layout);
+  return out;
+}
+
+// `linear` for a layer that keeps w's scales as Blackwell's tensor cores take them. Without `swizzled`, they
+// are returned after the result if this product needed them, for later calls to pass in.
+TensorList linear_swizzled(const Tensor& x, const TensorList& w, const Text& w_format,
+                           const OptionalTensor& bias, OptionalDType out_dtype, const Text& x_format,
+                           const OptionalTensor& x_scale, const OptionalTensor& smooth,
+                           std::optional<int64_t> rotate, const OptionalTensor& swizzled) {
+  Call call("linear", "x", x);
+  Product p = read_product(call, x, x.dim() == 0 ? 1 : x.size(x.dim() - 1), w, w_format, bias, {});
+  Cast cast = read_cast(call, x, parse_format(call, x_format), x_scale, {});
+  read_transforms(call, smooth, rotate, cast);
+  Tensor out = prepare_to_quantize(call, x, out_dtype.value_or(x.scalar_type()), cast, p);
+  if (out.numel() == 0) return {out};
+
+  TensorList results{out};
+  const int64_t bytes = call.swizzled_bytes(p);
+  if (bytes != 0 && swizzled) {
+    call.expect_dtype("swizzled", *swizzled, ScalarType::Byte);
+    call.expect_shape("swizzled", *swizzled, {bytes});
+    p.swizzled = static_cast<uint8_t*>(const_cast<void*>(call.read("swizzled", *swizzled)));
+    p.is_swizzled = true;
+    if (reinterpret_cast<uintptr_t>(p.swizzled) % 16 != 0) call.fail("swizzled must be aligned to 16 bytes");
+  } else if (bytes != 0) {
+    results.push_back(call.empty({bytes}, ScalarType::Byte));
+    p.swizzled = static_cast<uint8_t*>(results.back().mutable_data_ptr());
+  }
+  call.launch(cast);
+  call.launch(p);
+  return results;
+}
+
 // The first matrix of an [E, N, K] weight.
 Quantized read_experts(Call& call, const TensorList& parts, const Format& format, int64_t k) {
   const Operand w = read_operand(call, "w", parts, format, k);
@@ -117,6 +158,7 @@ template <class Library>
 void bind(Library& library) {
   library.impl("linear_v2", TORCH_BOX(&linear));
   library.impl("linear_v2.no_grad", TORCH_BOX(&linear));
+  library.impl("_linear_swizzled", TORCH_BOX(&linear_swizzled));
   library.impl("quantized_mm_v2", TORCH_BOX(&quantized_mm));
   library.impl("quantized_mm_v2.no_grad", TORCH_BOX(&quantized_mm));
   library.impl("grouped_linear", TORCH_BOX(&grouped_linear));
@@ -150,12 +192,8 @@ Tensor linear(const Tensor& x, const TensorList& w, const Text& w_format, const 
 
   Cast cast = read_cast(call, x, parse_format(call, *x_format), x_scale, x_zero_point);
   read_transforms(call, smooth, rotate, cast);
-  p.x_is_quantized = true;
-  p.x.layout = cast.layout;
-  Tensor out = allocate_output(call, x, dtype, p);
+  Tensor out = prepare_to_quantize(call, x, dtype, cast, p);
   if (out.numel() == 0) return out;
-  allocate_temporary_parts(call, cast);
-  p.x = quantized(cast.out, cast.layout);
   call.launch(cast);
   call.launch(p);
   return out;
@@ -179,6 +217,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qkernels, library) {
   define(library, {"linear_v2", "linear_v2.no_grad"},
          "(Tensor x, " + shared +
              "str? x_format, Tensor? x_scale, Tensor? x_zero_point, Tensor? smooth, int? rotate) -> Tensor");
+  library.def(
+      "_linear_swizzled(Tensor x, Tensor[] w, str w_format, Tensor? bias, ScalarType? out_dtype, str "
+      "x_format, "
+      "Tensor? x_scale, Tensor? smooth, int? rotate, Tensor? swizzled) -> Tensor[]");
   define(library, {"quantized_mm_v2", "quantized_mm_v2.no_grad"},
          "(Tensor[] x, " + shared + "str x_format, SymInt k) -> Tensor");
   define(library, {"grouped_linear", "grouped_linear.no_grad"},

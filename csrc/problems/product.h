@@ -18,6 +18,11 @@ struct Product {
   DType out_dtype;  // int32, rounded to even and saturated with NaN as 0, only if is_exact_int8().
   // A hint, or 0: the bytes of weights that are read before this one is read again.
   int64_t weight_traffic;
+  // Null, or where the caller keeps w's scales from call to call, in the layout that a GPU's tensor cores
+  // take: see cuda::swizzled_bytes(). The product writes them there unless `is_swizzled` says that one
+  // already has.
+  uint8_t* swizzled;
+  bool is_swizzled;
 };
 
 // Sums of this many int8 products could reach 2^31.

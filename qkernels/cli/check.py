@@ -83,9 +83,9 @@ def run(args: argparse.Namespace) -> int:
     checked = native.info()["checked_kernels"]
     for backend in backends:
         for kernel, outcome in checked.get(backend.device, {}).items():
-            done[backend]["CUTLASS kernels"] += 1
+            done[backend]["library kernels"] += 1
             if outcome != "passed":
-                failures[backend].append(("CUTLASS kernels", f"{kernel} is {outcome}"))
+                failures[backend].append(("library kernels", f"{kernel} is {outcome}"))
 
     for backend in backends:
         print(backend.name)

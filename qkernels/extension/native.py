@@ -94,8 +94,8 @@ def info() -> dict[str, Any]:
     """Which binary is loaded, which kernels it holds, and why, if it is not the prebuilt one.
 
     `origin` is "prebuilt" or "jit". If nothing could be loaded it is None, and `error` gives the causes.
-    `checked_kernels` has, for each GPU, the CUTLASS kernels that this process has checked on their first use:
-    "passed", or "switched off: " and why.
+    `checked_kernels` has, for each GPU, the kernels of CUTLASS and cuBLAS that this process has checked on
+    their first use: "passed", or "switched off: " and why.
     """
 
     def names(text: str) -> list[str]:

@@ -17,7 +17,7 @@ from qkernels.functional import fake_quantize, quantize, quantized_linear
 from qkernels.functional.arguments import autocast_dtype, needs_grad
 from qkernels.functional.casts import transformed
 from qkernels.layer_input import LayerInput, permuted
-from qkernels.nn import inheritance, stored
+from qkernels.nn import inheritance, stored, swizzled
 from qkernels.nn.float_layers import is_conv1d, is_linear, weight_matrix
 from qkernels.nn.layer import ProductLayer, check_quantized
 from qkernels.qtensor import QTensor, check_float
@@ -238,11 +238,15 @@ class Linear(ProductLayer, torch.nn.Linear):  # type: ignore[misc]
             ):
                 dtype = autocast_dtype(input) if _is_any_autocast_enabled() else None
                 x = input if buffers["permutation"] is None else permuted(input, buffers["permutation"])
+                parts, weight = _READERS[state["_weight_buffers"]](buffers), state["weight_format"]
+                scale = buffers["input_scale"]
                 try:
+                    if format is not None and x.is_cuda and swizzled.applies(x, format):
+                        return swizzled.linear(x, parts, weight, bias, dtype, format, scale, smooth, rotate)
                     result: Tensor = _dispatch_call_boxed(
-                        _LINEAR, x, _READERS[state["_weight_buffers"]](buffers),
-                        state["weight_format"].key, bias, None, dtype, None if format is None else format.key,
-                        buffers["input_scale"], buffers["input_zero_point"], smooth, rotate,
+                        _LINEAR, x, parts, weight.key, bias, None, dtype,
+                        None if format is None else format.key, scale, buffers["input_zero_point"], smooth,
+                        rotate,
                     )  # fmt: skip
                     return result
                 except (TypeError, ValueError, NotImplementedError):

@@ -5,10 +5,12 @@ import math
 from .program import Program, unwritten
 
 SOURCES = [
+    "csrc/cuda/cast/cast_plan.cu",
+    "csrc/cuda/cast/dequantize.cu",
     "csrc/cuda/gemm/*.cu",
     "csrc/cuda/gemm/product_plan.cpp",
     "tests/emulator/problems/product.cu",
-    "tests/emulator/problems/stand_in.cu",
+    "tests/emulator/problems/stand_in*.cu",
 ]
 
 

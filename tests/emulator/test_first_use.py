@@ -1,4 +1,4 @@
-"""The check of a CUTLASS kernel's first use, with faults planted in the loop that stands in for it."""
+"""The check of the first use of a library's kernel, with faults planted in the loop that stands in for it."""
 
 import dataclasses
 import itertools
@@ -7,7 +7,6 @@ import re
 import pytest
 import torch
 
-import qkernels as qk
 from qkernels.testing import checks
 from qkernels.testing.cases import GroupedCase, ProductCase
 
@@ -28,14 +27,14 @@ REACHING = {
     "int8_few_rows": (90, ProductCase("int8", "int8", (17, 72, 80), BF16)),
     "e4m3_few_rows": (90, ProductCase("fp8", "fp8", (70, 24, 80), F16)),
     "e4m3_blocks": (90, ProductCase("fp8_group", "fp8_block", (67, 136, 1170), BF16)),
-    "bfloat": (90, ProductCase("float", "nf4", (257, 24, 130), BF16)),
-    "half": (100, ProductCase("float", "int4_zp", (257, 24, 264), F16)),
     "grouped_int8": (90, GroupedCase("int8", "int8", (100, 8, 80), (0, 70, 97), BF16)),
     "grouped_e4m3": (90, GroupedCase("fp8", "fp8_tensor", (100, 8, 80), (5, 5, 100), F16)),
     "grouped_e4m3_blocks": (90, GroupedCase("fp8_group", "fp8_block", (100, 136, 272), (1, 70, 97), BF16)),
     "nvfp4": (100, ProductCase("nvfp4", "nvfp4", (130, 264, 608), BF16)),
     "mxfp4": (120, ProductCase("mxfp4", "mxfp4", (260, 24, 1056), BF16)),
     "mxfp8": (100, ProductCase("mxfp8", "mxfp8", (70, 24, 128), F16)),
+    "cublas_bfloat": (80, ProductCase("float", "nf4", (513, 24, 136), BF16)),
+    "cublas_half": (100, ProductCase("float", "int4_zp", (257, 24, 264), F16)),
 }
 
 
@@ -43,10 +42,10 @@ def new_card(capability):
     return Gpu(capability, capability, serial=next(SERIALS))
 
 
-def run(program, gpu, inputs, cutlass="checked", **options):
+def run(program, gpu, inputs, library="checked", **options):
     """Whichever kernel did it, the result must be right."""
     grouped = "offsets" in inputs
-    out, plan = (grouped_linear if grouped else linear)(program, gpu, **inputs, cutlass=cutlass, **options)
+    out, plan = (grouped_linear if grouped else linear)(program, gpu, **inputs, library=library, **options)
     (checks.check_grouped if grouped else checks.check_product)(out, **inputs, tensor_cores=True)
     return plan
 
@@ -65,22 +64,28 @@ def test_a_right_kernel_is_checked_once_and_then_used(product_program, kernel):
     capability, case = REACHING[kernel]
     gpu = new_card(capability)
     first, second = (run(product_program, gpu, with_bias(case)) for _ in range(2))
-    assert (first["cutlass"], first["warnings"], verdicts(first)) == (kernel, 0, {kernel: "passed"})
-    assert first["allocations"] > 0 and (second["cutlass"], second["allocations"]) == (kernel, 0)
+    assert (first["library"], first["warnings"], verdicts(first)) == (kernel, 0, {kernel: "passed"})
+    assert first["allocations"] > 0 and (second["library"], second["allocations"]) == (kernel, 0)
 
 
 @pytest.mark.parametrize(
-    ("planted", "cause"),
-    [("wrong", r"1 of \d+ results were wrong"), ("unwritten", "264 of"), ("refused", "invalid argument")],
+    ("kernel", "planted", "cause"),
+    [
+        ("int8_few_rows", "wrong", r"1 of \d+ results were wrong"),
+        ("int8_few_rows", "unwritten", "264 of"),
+        ("int8_few_rows", "refused", "invalid argument"),
+        ("cublas_half", "wrong", r"1 of \d+ results were wrong"),
+        ("cublas_half", "refused", "cublasGemmEx failed with status 13"),
+    ],
 )
-def test_a_faulty_kernel_is_switched_off_with_one_warning(product_program, planted, cause):
-    gpu, inputs = new_card(90), REACHING["int8_few_rows"][1].inputs()
+def test_a_faulty_kernel_is_switched_off_with_one_warning(product_program, kernel, planted, cause):
+    gpu, inputs = new_card(90), REACHING[kernel][1].inputs()
     with pytest.raises((AssertionError, RuntimeError)):  # Unchecked, the fault would reach the user.
         run(product_program, gpu, inputs, "trusted", planted=planted)
     first, second = (run(product_program, gpu, inputs, planted=planted) for _ in range(2))
     assert (first["kernel"], first["warnings"]) == ("gemm", 1)
-    assert re.search(f"int8_few_rows.*cuda:{first['device']}.*{cause}.*switched off", first["warning"])
-    assert re.match(f"switched off: .*{cause}", verdicts(second)["int8_few_rows"])
+    assert re.search(f"{kernel}.*cuda:{first['device']}.*{cause}.*switched off", first["warning"])
+    assert re.match(f"switched off: .*{cause}", verdicts(second)[kernel])
     assert (second["kernel"], second["warnings"], second["allocations"]) == ("gemm", 0, 0)
 
 
@@ -103,7 +108,7 @@ def test_a_capture_uses_only_what_has_been_checked(product_program):
 
 def test_the_stand_in_has_the_real_kernels():
     def named(text):
-        return set(re.findall(r"Cutlass::(\w+)", text))
+        return set(re.findall(r"Library::(\w+)", text))
 
     files = (ROOT / "csrc/cuda/cutlass").glob("*.cu")
     real = {re.search(r"_sm(\d+)a", file.name)[1]: named(file.read_text()) for file in files}
@@ -111,36 +116,4 @@ def test_the_stand_in_has_the_real_kernels():
         r"offer\((\d+),\s*\{(.*?)\}", (ROOT / "tests/emulator/problems/stand_in.cu").read_text(), re.S
     )
     assert {capability: named(text) for capability, text in offers} == real
-    assert set.union(*real.values()) == set(REACHING)
-
-
-# ---- What is prepared for the kernels, on values that a trial does not have
-
-
-@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-@pytest.mark.parametrize("w", [*qk.FORMATS, "int8_rows_zp", "int3_1x128_fp16_zp", "int4_1x7"])
-def test_weights_decoded_to_scratch(product_program, w, dtype):
-    inputs = ProductCase("float", w, (257, 8, 160), dtype, "signed", bias=True).inputs()
-    if run(product_program, Gpu(), inputs, "trusted")["kernel"] != "cutlass":
-        assert dtype == F16 or "e5m2" in w
-
-
-def test_a_weight_past_fp16s_range_is_redone(product_program):
-    inputs = ProductCase("float", "int4_group", (257, 8, 64), F16).inputs()
-    inputs["x"].mul_(2.0**-10)
-    inputs["w"].scale[3, 1] = 30000
-    assert run(product_program, Gpu(), inputs, "trusted")["cutlass"] == "half"
-
-
-@pytest.mark.parametrize("side", ["x", "w"])
-def test_a_negative_nvfp4_scale_is_redone(product_program, side):
-    """The tensor cores, like the stand-in, would drop its sign."""
-    inputs = ProductCase("nvfp4", "nvfp4", (70, 8, 96), BF16, bias=True, activation="relu").inputs()
-    inputs[side].scale.view(torch.uint8)[5, 5] |= 0x80
-    assert run(product_program, Gpu(100, 100), inputs, "trusted")["cutlass"] == "nvfp4"
-
-
-@pytest.mark.parametrize("ends", [(0, 0, 0), (70, 60, 97), (1, 2, 101)])
-def test_cutlass_gets_no_rows_from_empty_or_bad_offsets(product_program, ends):
-    inputs = GroupedCase("int8", "int8", (100, 8, 32), ends, BF16).inputs()
-    assert run(product_program, Gpu(), inputs, "trusted")["cutlass"] == "grouped_int8"
+    assert set.union(*real.values()) == {kernel for kernel in REACHING if "cublas" not in kernel}

@@ -40,7 +40,8 @@ def chosen(product_program):
             bias=bias and stand_in(bias),
             out=stand_in(out, out_offset),
             groups=groups,
-            cutlass="trusted" if more.get("cutlass") else None,
+            library="trusted" if more.get("library") else None,
+            activation=more.get("activation"),
             plan_only=True,
         )
 
@@ -155,14 +156,6 @@ def test_choice(plan, x, w, m, changes, expected):
         ("int8", "int8", 128, {"n": 28672}, "int8"),
         ("fp8_group", "fp8_block", 65, {}, "e4m3_blocks"),
         ("fp8_group", "fp8_group", 4096, {}, None),
-        (BF16, "int4", 256, {}, None),
-        (BF16, "int4", 257, {}, "bfloat"),
-        (BF16, "int4", 4096, {"n": 128256}, None),
-        (BF16, "fp8_e5m2", 4096, {}, None),
-        ("mxfp8", "mxfp4", 4096, {}, "bfloat"),
-        (F16, "int4_zp", 4096, {"out": F16}, "half"),
-        (F16, "int4", 4096, {"out": F16}, None),
-        (F32, "int4", 4096, {}, None),
         ("fp8", "fp8", 256, {"groups": 8}, None),
         ("fp8", "fp8", 257, {"groups": 8}, "grouped_e4m3"),
         ("fp8_group", "fp8_block", 4096, {"groups": 8}, "grouped_e4m3_blocks"),
@@ -171,7 +164,7 @@ def test_choice(plan, x, w, m, changes, expected):
         ("int8", "int8", 4096, {"gpu": Gpu(103, 100, 148)}, None),
         ("nvfp4", "nvfp4", 4096, {"gpu": B200}, "nvfp4"),
         ("mxfp4", "mxfp4", 65, {"gpu": RTX_5090}, "mxfp4"),
-        ("mxfp8", "mxfp8", 4096, {"gpu": RTX_5090, "k": 8176}, None),
+        ("mxfp8", "mxfp8", 4096, {"gpu": RTX_5090, "k": 8176}, "cublas_bfloat"),
         # The epilogue broadcasts only fp32 scales for single rows or the tensor, and int8 must stay exact.
         ("fp8", "e4m3_2rows", 200, {}, None),
         ("int8_rows_e8m0", "int8", 4096, {}, None),
@@ -180,7 +173,48 @@ def test_choice(plan, x, w, m, changes, expected):
     ids=str,
 )
 def test_choice_among_cutlass_kernels(chosen, x, w, m, changes, kernel):
-    assert chosen(x, w, m, cutlass=True, **changes).get("cutlass") == kernel
+    assert chosen(x, w, m, library=True, **changes).get("library") == kernel
+
+
+@pytest.mark.parametrize("gpu", [A100, L40, H100, B200, RTX_5090, Gpu(121, 120, 48)], ids=str)
+@pytest.mark.parametrize(("x", "w"), [(BF16, w) for w in qk.FORMATS] + [(F16, "int4_zp")], ids=str)
+def test_cublas_alone_multiplies_a_long_prompt(chosen, x, w, gpu):
+    for n, k in [*LLAMA_8B, (28672, 8192), (8192, 28672)]:
+        replies = chosen(x, w, 4096, n, k, gpu, out=x, library=True)
+        assert (replies["kernel"], replies["x"], replies["leaves_sums"]) == ("cublas", "none", 0)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "changes", "expected"),
+    [
+        (BF16, "int4", {"m": 256}, None),
+        (BF16, "int4", {"m": 257}, "output"),
+        (BF16, "int4", {"m": 512, "gpu": L40}, None),
+        (BF16, "int4", {"m": 513, "gpu": L40}, "output"),
+        (BF16, "int4", {"bias": BF16}, "output"),
+        (BF16, "int4", {"bias": F32}, "sums"),
+        (BF16, "int4", {"out": F32}, "sums"),
+        (BF16, "int4", {"n": 8196}, "sums"),
+        (BF16, "int4", {"offset": 1}, "sums"),
+        (BF16, "int4", {"activation": "gelu"}, "sums"),
+        (BF16, "int4", {"activation": "gelu", "k": 768}, None),
+        (BF16, "int4", {"activation": "gelu", "m": 16385}, None),
+        (BF16, "int4", {"n": 128256}, None),
+        (BF16, "int4", {"k": 8196}, None),
+        (BF16, "int4", {"groups": 2}, None),
+        (F16, "int8", {"out": F16}, "sums"),
+        (F16, "int4", {"out": F16}, None),
+        (F32, "int4", {"out": F32}, "sums"),
+        ("mxfp8", "mxfp4", {}, "sums"),
+        ("fp8", "fp8", {"gpu": A100}, "sums"),
+        ("fp8", "fp8", {"gpu": L40}, None),
+        ("int8", "int8", {"gpu": A100}, None),
+    ],
+    ids=str,
+)
+def test_what_cublas_writes(chosen, x, w, changes, expected):
+    replies = chosen(x, w, **{"m": 4096, "library": True} | changes)
+    assert (("output", "sums")[replies["leaves_sums"]] if replies["kernel"] == "cublas" else None) == expected
 
 
 @pytest.mark.parametrize("format", ["int8", "int8_tensor", "fp8", "fp8_tensor"])
@@ -191,7 +225,7 @@ def test_choice_among_cutlass_kernels(chosen, x, w, m, changes, kernel):
         ({"m": 65}, "cutlass"),
         ({"out": F32, "bias": F32, "n": 8196}, "cutlass"),
         ({"out": F16, "k": 8191, "offset": 1}, "cutlass"),
-        ({"cutlass": False}, "gemm"),
+        ({"library": False}, "gemm"),
         ({"m": 16}, "gemv"),
         ({"m": 2**30}, "gemm"),
         ({"k": 0}, "gemm"),
@@ -203,4 +237,4 @@ def test_choice_among_cutlass_kernels(chosen, x, w, m, changes, kernel):
     ids=str,
 )
 def test_cutlass_gets_only_what_it_can_do(plan, format, changes, kernel):
-    assert plan(format, format, **{"m": 4096, "cutlass": True} | changes).split()[0] == kernel
+    assert plan(format, format, **{"m": 4096, "library": True} | changes).split()[0] == kernel

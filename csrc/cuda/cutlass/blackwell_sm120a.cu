@@ -45,13 +45,13 @@ struct Gemm<sm120::BlockScaled<Scaled, Schedule>> : Gemm<sm120::Scaling<Scaled, 
 namespace sm120 {
 
 const CutlassEntry kEntries[] = {
-    entry<E4m3>(Cutlass::e4m3),
+    entry<E4m3>(Library::e4m3),
     entry<BlockScaled<cutlass::nv_float4_t<cutlass::float_e2m1_t>,
-                      cutlass::gemm::KernelTmaWarpSpecializedNvf4Sm120>>(Cutlass::nvfp4),
+                      cutlass::gemm::KernelTmaWarpSpecializedNvf4Sm120>>(Library::nvfp4),
     entry<BlockScaled<cutlass::mx_float4_t<cutlass::float_e2m1_t>,
-                      cutlass::gemm::KernelTmaWarpSpecializedMxf4Sm120>>(Cutlass::mxfp4),
+                      cutlass::gemm::KernelTmaWarpSpecializedMxf4Sm120>>(Library::mxfp4),
     entry<BlockScaled<cutlass::mx_float8_t<cutlass::float_e4m3_t>,
-                      cutlass::gemm::KernelTmaWarpSpecializedMxf8f6f4Sm120>>(Cutlass::mxfp8),
+                      cutlass::gemm::KernelTmaWarpSpecializedMxf8f6f4Sm120>>(Library::mxfp8),
 };
 
 }  // namespace sm120

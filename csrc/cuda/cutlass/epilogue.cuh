@@ -85,7 +85,7 @@ struct Fusion {
                                             const Source<const float>* w_scales,
                                             const Source<const Out>* biases) {
     const Product& p = op.problem;
-    const RowScales x = row_scales(op.x, p.x, op.plan.math), w = row_scales(op.w, p.w, op.plan.math);
+    const RowScales x = row_scales(p.x, op.plan.math), w = row_scales(p.w, op.plan.math);
     // The second member stands in for a null pointer, and for columns past n. -0 has the same bits in fp16.
     const typename XScale::Arguments x_scale{
         x.data != nullptr ? x_scales : nullptr, 1.0f, {x.each_row, cute::_0{}, int64_t{0}}};

@@ -119,8 +119,8 @@ typename G::Kernel::Arguments arguments(const Operands& op, int device) {
   args.epilogue.ptr_D = static_cast<Out*>(p.out);
   args.epilogue.dD = {p.n, cute::_1{}, int64_t{0}};
   args.epilogue.thread =
-      G::Fused::arguments(op, row_scales(op.x, p.x, op.plan.math).data,
-                          row_scales(op.w, p.w, op.plan.math).data, static_cast<const Out*>(p.bias.data));
+      G::Fused::arguments(op, row_scales(p.x, op.plan.math).data, row_scales(p.w, op.plan.math).data,
+                          static_cast<const Out*>(p.bias.data));
 
   args.hw_info.device_id = device;
   args.hw_info.sm_count = op.multiprocessors;

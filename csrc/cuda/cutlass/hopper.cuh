@@ -36,12 +36,6 @@ struct FewRows : TakingTurns {
   using Cluster = Sizes<1, 2, 1>;
 };
 
-template <class Float>
-struct Dense16 : Sharing {
-  using In = Float;
-  using Tile = Sizes<128, 256, 64>;
-};
-
 template <cute::GMMA::Major kXMajor>
 using ScalesBy128 =
     cutlass::detail::Sm90BlockwiseScaleConfig<1, 128, kShortSumTerms, kXMajor, cute::GMMA::Major::K>;

@@ -9,18 +9,16 @@
 namespace qk::cuda::cutlass_gemm::hopper {
 
 const CutlassEntry kEntries[] = {
-    entry<Dense8<int8_t>>(Cutlass::int8),
-    entry<Dense8<E4m3>>(Cutlass::e4m3),
-    entry<Dense8<int8_t, float>>(Cutlass::int8_to_fp32),
-    entry<Dense8<E4m3, float>>(Cutlass::e4m3_to_fp32),
-    entry<FewRows<int8_t>>(Cutlass::int8_few_rows),
-    entry<FewRows<E4m3>>(Cutlass::e4m3_few_rows),
-    entry<Blocks>(Cutlass::e4m3_blocks),
-    entry<Dense16<cutlass::bfloat16_t>>(Cutlass::bfloat),
-    entry<Dense16<cutlass::half_t>>(Cutlass::half),
-    entry<Grouped<int8_t>>(Cutlass::grouped_int8),
-    entry<Grouped<E4m3>>(Cutlass::grouped_e4m3),
-    entry<GroupedBlocks>(Cutlass::grouped_e4m3_blocks),
+    entry<Dense8<int8_t>>(Library::int8),
+    entry<Dense8<E4m3>>(Library::e4m3),
+    entry<Dense8<int8_t, float>>(Library::int8_to_fp32),
+    entry<Dense8<E4m3, float>>(Library::e4m3_to_fp32),
+    entry<FewRows<int8_t>>(Library::int8_few_rows),
+    entry<FewRows<E4m3>>(Library::e4m3_few_rows),
+    entry<Blocks>(Library::e4m3_blocks),
+    entry<Grouped<int8_t>>(Library::grouped_int8),
+    entry<Grouped<E4m3>>(Library::grouped_e4m3),
+    entry<GroupedBlocks>(Library::grouped_e4m3_blocks),
 };
 
 }  // namespace qk::cuda::cutlass_gemm::hopper

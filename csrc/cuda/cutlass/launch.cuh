@@ -97,7 +97,7 @@ void run(const Operands& op, const Device& device) {
 }
 
 template <class D>
-CutlassEntry entry(Cutlass kernel) {
+CutlassEntry entry(Library kernel) {
   return {D::Arch::kMinComputeCapability, kernel, run<D>};
 }
 

@@ -1,5 +1,6 @@
-// Ends a product whose k was split among thread blocks. It adds their sums in the order of k, so the result
-// does not depend on which block ran first. A block has 32 columns of one tile of x.
+// Ends a product that left sums in scratch: cuBLAS's, or one whose k was split among thread blocks. It adds
+// their sums in the order of k, so the result does not depend on which block ran first. A block has 32
+// columns of one tile of x.
 #include <algorithm>
 
 #include "cuda/gemm/epilogue.cuh"

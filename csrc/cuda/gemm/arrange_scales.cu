@@ -1,4 +1,4 @@
-// Copies block scales to scratch in the layouts of scale_layouts.h.
+// Copies block scales into the layouts of scale_layouts.h.
 #include <algorithm>
 
 #include "cuda/common/launch.cuh"
@@ -10,14 +10,10 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block swizzles 8 tiles that lie side by side, and a thread writes 16 bytes of one. A warp then reads and
-// writes whole sectors of 32 bytes.
-constexpr int kTilesInBlock = kThreads / 32;
-
-QK_INLINE int64_t swizzling_blocks(const Layout& layout) {
-  const SwizzledScales to(layout);
-  return to.row_tiles * ceil_div(to.col_tiles, kTilesInBlock);
-}
+// A block swizzles one piece, and a thread writes 16 bytes of one of its tiles. A warp then reads and writes
+// whole sectors of 32 bytes.
+constexpr int kTilesInPiece = SwizzledScales::kTilesInPiece;
+static_assert(kThreads == 32 * kTilesInPiece);
 
 __device__ __forceinline__ uint32_t four_scales(const Quantized& q, int64_t row, int64_t block) {
   const int64_t blocks = q.layout.col_blocks;
@@ -35,17 +31,19 @@ __device__ __forceinline__ uint32_t four_scales(const Quantized& q, int64_t row,
 __global__ void __launch_bounds__(kThreads) swizzle_scales_kernel(const __grid_constant__ Operands op) {
   const Quantized& q = blockIdx.y == 0 ? op.problem.x : op.problem.w;
   const SwizzledScales to(q.layout);
-  const uint32_t across = ceil_div(to.col_tiles, kTilesInBlock), row_tile = blockIdx.x / across;
-  const int64_t col_tile = int64_t{blockIdx.x % across} * kTilesInBlock + threadIdx.x % kTilesInBlock;
-  if (row_tile >= to.row_tiles || col_tile >= to.col_tiles) return;
-  const int64_t row = int64_t{row_tile} * 128 + threadIdx.x / kTilesInBlock, block = 4 * col_tile;
-  uint32_t words[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = four_scales(q, row + 32 * i, block);
+  if (blockIdx.x >= to.pieces()) return;
   auto* scales = static_cast<uint8_t*>(blockIdx.y == 0 ? op.x.scales : op.w.scales);
-  *reinterpret_cast<uint4*>(scales + to.offset(row, block)) = {words[0], words[1], words[2], words[3]};
-  // The tensor cores' e4m3 scales have no sign.
-  if (op.redo != nullptr && ((words[0] | words[1] | words[2] | words[3]) & 0x80808080u) != 0) *op.redo = 1;
+  const uint32_t across = to.pieces_across();
+  const int64_t col_tile = int64_t{blockIdx.x % across} * kTilesInPiece + threadIdx.x % kTilesInPiece;
+  const int64_t row = int64_t{blockIdx.x / across} * 128 + threadIdx.x / kTilesInPiece, block = 4 * col_tile;
+  uint32_t words[4] = {};
+  if (col_tile < to.col_tiles) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = four_scales(q, row + 32 * i, block);
+    *reinterpret_cast<uint4*>(scales + to.offset(row, block)) = {words[0], words[1], words[2], words[3]};
+  }
+  const bool has_sign = __syncthreads_or(((words[0] | words[1] | words[2] | words[3]) & 0x80808080u) != 0);
+  if (threadIdx.x == 0) scales[to.tile_bytes() + blockIdx.x] = has_sign;
 }
 
 // A warp writes 32 rows of one block, and its neighbours the next blocks, which they find in L1.
@@ -65,8 +63,9 @@ __global__ void __launch_bounds__(kThreads) transpose_scales_kernel(const __grid
 void run_arrange_scales(const Operands& op, const Device& device) {
   const Layout &x = op.problem.x.layout, &w = op.problem.w.layout;
   if (op.plan.math == Math::block_scaled) {
-    const int64_t blocks = std::max(swizzling_blocks(x), swizzling_blocks(w));
-    launch("swizzling scales", swizzle_scales_kernel, {blocks, kThreads, 0, 2}, device, op);
+    const bool both = !op.problem.is_swizzled;
+    const int64_t blocks = std::max(SwizzledScales(x).pieces(), both ? SwizzledScales(w).pieces() : 0);
+    launch("swizzling scales", swizzle_scales_kernel, {blocks, kThreads, 0, both ? 2 : 1}, device, op);
   } else {
     const int64_t blocks = ceil_div(x.rows, kWarpSize) * ceil_div(x.col_blocks, kThreads / kWarpSize);
     launch("transposing scales", transpose_scales_kernel, {blocks, kThreads}, device, op);

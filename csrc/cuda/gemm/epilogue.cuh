@@ -21,7 +21,7 @@ __device__ __forceinline__ float x_factor(const Operands& op, int64_t row) {
 }
 
 __device__ __forceinline__ float w_factor(const Operands& op, uint32_t matrix, int64_t row) {
-  if (op.plan.math == Math::int4) return 1.0f;
+  if (op.plan.math == Math::int4 || op.plan.w == PackAs::dequantized) return 1.0f;
   if (op.w.factors != nullptr) return op.w.factors[row];
   if (prescales_blocks(op)) return 1 / kBlockPrescale;
   const float scale = row_scale(op.problem.w.matrix(matrix), op.w.blocks, row);

@@ -1,5 +1,5 @@
-// Keeps CUTLASS's kernels, which cannot be emulated, from a user's data until they have passed a trial on
-// that user's card. One that fails is switched off there, and our own kernels take its work.
+// Keeps the libraries' kernels, which cannot be emulated, from a user's data until they have passed a trial
+// on that user's card. One that fails is switched off there, and our own kernels take its work.
 #include <map>
 #include <mutex>
 #include <utility>
@@ -11,23 +11,23 @@ namespace qk::cuda {
 namespace {
 
 struct Built {
-  CutlassSet kernels = 0;
-  CutlassEntry::Run run[kCutlassKernels] = {};
+  LibrarySet kernels = 0;
+  CutlassEntry::Run run[kLibraryKernels] = {};
 };
 
-// By compute capability. It is complete once the module is loaded.
+// CUTLASS's kernels, by compute capability. It is complete once the module is loaded.
 std::map<int, Built>& built() {
   static std::map<int, Built> all;
   return all;
 }
 
 // By device and kernel: why it is off, or nothing if it passed.
-std::map<std::pair<int, Cutlass>, std::optional<std::string>> verdicts;
+std::map<std::pair<int, Library>, std::optional<std::string>> verdicts;
 std::mutex verdicts_mutex;
 // Held for a whole trial, which waits for a stream. Kernels with a verdict do not wait for it.
 std::mutex trial_mutex;
 
-std::optional<bool> passed(Cutlass kernel, const Device& device) {
+std::optional<bool> passed(Library kernel, const Device& device) {
   const std::lock_guard<std::mutex> lock(verdicts_mutex);
   const auto found = verdicts.find({device.index, kernel});
   return found == verdicts.end() ? std::nullopt : std::optional<bool>(!found->second);
@@ -41,7 +41,7 @@ bool is_capturing(const Device& device) {
   return true;
 }
 
-bool may_run(Cutlass kernel, const Device& device, Host& host) {
+bool may_run(Library kernel, const Device& device, Host& host) {
   if (const auto known = passed(kernel, device)) return *known;
   if (is_capturing(device)) return false;
   std::unique_lock<std::mutex> one_at_a_time(trial_mutex);
@@ -53,7 +53,7 @@ bool may_run(Cutlass kernel, const Device& device, Host& host) {
   }
   one_at_a_time.unlock();  // A warning may run Python.
   if (fault) {
-    host.warn(std::string("qkernels: the CUTLASS kernel ") + name_of(kernel) +
+    host.warn(std::string("qkernels: the kernel ") + name_of(kernel) +
               " failed its check on cuda:" + std::to_string(device.index) + " (" + *fault +
               "). It is switched off, and a slower kernel takes its work. qk.info() lists such kernels.");
   }
@@ -62,35 +62,35 @@ bool may_run(Cutlass kernel, const Device& device, Host& host) {
 
 Device admit_for(const Product& problem, int64_t groups, Device device, Host& host) {
   Target target = target_of(device);
-  target.cutlass = cutlass_kernels(info_of(device).capability);
+  target.library = library_kernels(device);
   device.admitted = 0;
-  while (target.cutlass != 0) {
+  while (target.library != 0) {
     const Plan plan = plan_product(problem, groups, target);
-    if (plan.kernel != Kernel::cutlass) break;
-    if (may_run(plan.cutlass, device, host)) {
-      device.admitted = set_of(plan.cutlass);
+    if (!uses_library(plan)) break;
+    if (may_run(plan.library, device, host)) {
+      device.admitted = set_of(plan.library);
       break;
     }
-    target.cutlass &= ~set_of(plan.cutlass);
+    target.library &= ~set_of(plan.library);
   }
   return device;
 }
 
 }  // namespace
 
-CutlassEntry::CutlassEntry(int capability, Cutlass kernel, Run run) {
+CutlassEntry::CutlassEntry(int capability, Library kernel, Run run) {
   Built& own = built()[capability];
   own.kernels |= set_of(kernel);
   own.run[static_cast<int>(kernel)] = run;
 }
 
-CutlassSet cutlass_kernels(int capability) {
-  const auto found = built().find(capability);
-  return found == built().end() ? 0 : found->second.kernels;
+LibrarySet library_kernels(const Device& device) {
+  const auto found = built().find(info_of(device).capability);
+  return (found == built().end() ? 0 : found->second.kernels) | (device.find != nullptr ? kCublasKernels : 0);
 }
 
 void run_cutlass(const Operands& op, const Device& device) {
-  built().at(info_of(device).capability).run[static_cast<int>(op.plan.cutlass)](op, device);
+  built().at(info_of(device).capability).run[static_cast<int>(op.plan.library)](op, device);
 }
 
 Device admit(const Product& problem, const Device& device, Host& host) {

@@ -7,7 +7,7 @@
 
 namespace qk::cuda {
 
-// With the CUTLASS kernels that admit() has allowed.
+// With the libraries' kernels that admit() has allowed.
 Target target_of(const Device& device);
 
 // Unlike BlockFinder's constructor, it takes an empty matrix, and the blank layout of a float x.
@@ -33,10 +33,8 @@ struct Operands {
   Plan plan;
   Operand x, w;
   GroupTile* group_tiles;  // [plan.x_tiles] in a grouped product, and otherwise null.
-  void* partial_sums;      // [plan.splits, m, n rounded up to 4], where k is split.
-  // If not null, a kernel that prepares CUTLASS's operands sets it on meeting a value that they cannot hold.
-  int32_t* redo;
-  uint8_t* workspace;  // For CUTLASS's grouped kernels.
+  void* partial_sums;      // [plan.splits, m, n rounded up to 4], if the plan leaves sums.
+  uint8_t* workspace;      // For CUTLASS's grouped kernels.
   int multiprocessors;
 };
 
@@ -54,7 +52,7 @@ struct Pack {
   uint8_t* data;
   int64_t pitch;
   float* factors;
-  int32_t* redo;
+  DType dtype;  // For PackAs::dequantized.
 };
 
 // A product with one weight is passed as one without groups.
@@ -69,8 +67,9 @@ void run_gemv(const Operands& operands, const Device& device);
 void run_gemm(const Operands& operands, const Device& device);
 void run_gemm_decode(const Operands& operands, const Device& device);
 void run_gemm_int4(const Operands& operands, const Device& device);
+void run_cublas(const Operands& operands, const Device& device);
 void run_add_splits(const Operands& operands, const Device& device);
-void run_redo(const Operands& operands, const Device& device);
+void run_redo(const Operands& operands, const Device& device);  // It does nothing for most plans.
 
 // For experts whose weights no other kernel can read in place.
 void run_gemm_grouped(const GroupedProduct& problem, const Device& device);
@@ -79,10 +78,11 @@ void run_gemm_grouped(const GroupedProduct& problem, const Device& device);
 // csrc/cuda/cutlass does that when it is loaded, so a build has whichever files it compiled.
 struct CutlassEntry {
   using Run = void (*)(const Operands&, const Device&);
-  CutlassEntry(int capability, Cutlass kernel, Run run);
+  CutlassEntry(int capability, Library kernel, Run run);
 };
 
-CutlassSet cutlass_kernels(int capability);
+// Those that the device has, whether or not they have passed their check.
+LibrarySet library_kernels(const Device& device);
 void run_cutlass(const Operands& operands, const Device& device);
 
 }  // namespace qk::cuda

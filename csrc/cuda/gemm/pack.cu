@@ -72,7 +72,6 @@ __global__ void __launch_bounds__(1024) pack_values_kernel(const __grid_constant
       }
       store_values(pack, row, col, values);
     }
-    if (pack.redo != nullptr && half && amax > bits_of(finite_max(DType::float16))) *pack.redo = 1;
     if (half || prescale == kPrescale || __syncthreads_or(amax >= bits_of(kTiny))) break;
   }
   if (threadIdx.x == 0) pack.factors[row] = half ? scale : remaining_part(scale) / prescale;
@@ -85,6 +84,8 @@ void run_pack(const Pack& pack, const Device& device) {
     constexpr int kThreads = 256;
     const int64_t blocks = ceil_div(pack.rows * pack.pitch / 8, kThreads);
     if (blocks > 0) launch("packing codes", pack_codes_kernel, {blocks, kThreads}, device, pack);
+  } else if (pack.as == PackAs::dequantized) {
+    run(Dequantize{pack.q, pack.data, pack.dtype}, device, nullptr);
   } else if (pack.as != PackAs::none) {
     // Few rows are a matter of latency, so each gets as many threads as it can use.
     const int64_t most = pack.rows < info_of(device).multiprocessors ? 1024 : 256;

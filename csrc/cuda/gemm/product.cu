@@ -26,7 +26,7 @@ int64_t packed_rows(const Pack& pack) { return pack.rows * (pack.as == PackAs::b
 Pack reserved(Pack pack, Arena& arena) {
   if (pack.as == PackAs::none) return pack;
   pack.data = arena.take<uint8_t>(packed_rows(pack) * pack.pitch);
-  if (pack.as != PackAs::copy) pack.factors = arena.take<float>(pack.rows);
+  if (pack.as != PackAs::copy && pack.as != PackAs::dequantized) pack.factors = arena.take<float>(pack.rows);
   return pack;
 }
 
@@ -49,11 +49,12 @@ Work prepare(const GroupedProduct& problem, const Plan& plan, const Target& targ
       {plan.x, p.m, p.k, p.x_is_quantized, codes, blocks_of(codes.layout), p.x_dense, nullptr, x_pitch},
       arena);
   Pack w = reserved({plan.w, p.n, p.k, true, p.w, blocks_of(p.w.layout), {}, nullptr, w_pitch}, arena);
+  w.dtype = dtype_of(plan.math);
 
   Operands op{p, plan, operand_of(x), operand_of(w)};
   op.multiprocessors = target.multiprocessors;
   if (problem.groups != 0) op.group_tiles = arena.take<GroupTile>(plan.x_tiles);
-  if (plan.splits > 1) op.partial_sums = arena.take<float>(plan.splits * p.m * round_up(p.n, 4));
+  if (plan.leaves_sums) op.partial_sums = arena.take<float>(plan.splits * p.m * round_up(p.n, 4));
   if (plan.kernel != Kernel::cutlass) return {x, w, op};
 
   if (problem.groups != 0) {
@@ -63,16 +64,15 @@ Work prepare(const GroupedProduct& problem, const Plan& plan, const Target& targ
     op.x.scales = arena.take<uint8_t>(TransposedScales(p.x.layout).bytes());
   } else if (plan.math == Math::block_scaled) {
     op.x.scales = arena.take<uint8_t>(SwizzledScales(p.x.layout).bytes());
-    op.w.scales = arena.take<uint8_t>(SwizzledScales(p.w.layout).bytes());
+    op.w.scales =
+        p.swizzled != nullptr ? p.swizzled : arena.take<uint8_t>(SwizzledScales(p.w.layout).bytes());
   }
-  // An fp16 scale can take a weight past fp16's range, and an e4m3 one can be negative.
-  if (plan.cutlass == Cutlass::nvfp4 || (plan.cutlass == Cutlass::half && p.w.layout.scale == kFp16Scale))
-    w.redo = op.redo = arena.take<int32_t>(1);
   return {x, w, op};
 }
 
 void multiply(const Operands& op, const Device& device) {
   if (op.plan.kernel == Kernel::cutlass) return run_cutlass(op, device);
+  if (op.plan.kernel == Kernel::cublas) return run_cublas(op, device);
   if (op.plan.kernel == Kernel::gemv) return run_gemv(op, device);
   if (op.plan.math == Math::int4) return run_gemm_int4(op, device);
   op.plan.math == Math::decode ? run_gemm_decode(op, device) : run_gemm(op, device);
@@ -104,14 +104,18 @@ void run_product(const GroupedProduct& problem, const Target& target, const Devi
   if (plan.kernel == Kernel::grouped) return run_gemm_grouped(problem, device);
   Arena arena{scratch};
   const auto [x, w, op] = prepare(problem, plan, target, arena);
-  if (op.redo != nullptr) zero(op.redo, sizeof(*op.redo), device);
   run_pack(x, device);
   run_pack(w, device);
   if (op.x.scales != nullptr) run_arrange_scales(op, device);
   if (op.group_tiles != nullptr) run_group_tiles(problem, op, device);
   multiply(op, device);
-  if (plan.splits > 1) run_add_splits(op, device);
-  if (op.redo != nullptr) run_redo(op, device);
+  if (plan.leaves_sums) run_add_splits(op, device);
+  run_redo(op, device);
+}
+
+int64_t swizzled_bytes(const Product& problem, const Device& device) {
+  const bool swizzles = plan_product(problem, 0, target_of(device)).math == Math::block_scaled;
+  return swizzles ? SwizzledScales(problem.w.layout).bytes() : 0;
 }
 
 int64_t scratch_bytes(const Product& problem, const Device& device) {

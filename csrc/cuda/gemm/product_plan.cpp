@@ -14,11 +14,13 @@ constexpr int64_t kGemvRows = kGemvTiles[1].x_rows;
 // A decoder keeps 32-bit offsets within a tile of up to 256 rows.
 constexpr int64_t kDecodeColsLimit = 1 << 24;
 
-// Decoding w to scratch moves 2.5 bytes for each weight. By an H100's data sheet, that takes as long as the
-// 16-bit product of about this many rows, which wgmma does in half the time of mma.sync.
-constexpr int64_t kDecodeToScratchRows = 256;
-// Room for the largest layers of a 70B Llama, but not for its head.
-constexpr int64_t kDecodeToScratchBytes = 512 << 20;
+// The limits of decoding w to scratch for cuBLAS follow from data sheets. It moves 2.5 bytes for each weight,
+// which cuBLAS makes up for at about this many rows: sooner where it has instructions that we do not use.
+constexpr int64_t cublas_rows(int arch) { return arch / 10 == 9 || arch / 10 == 10 ? 256 : 512; }
+// Sums that pass through memory cost 8 more bytes for each result, which it makes up for at about this k.
+constexpr int64_t kCublasSumsCols = 1024;
+// For w, and again for the sums. That is room for the largest layers of a 70B Llama, but not for its head.
+constexpr int64_t kCublasScratchBytes = 512 << 20;
 
 // With a shorter stretch of k, a block would spend its time on starting and on its partial sums. The widest
 // tile has as many weights in half of it.
@@ -119,6 +121,15 @@ Plan operands_for(const Product& p, int64_t rows, Math math) {
 
 // ---- CUTLASS
 
+bool suits_a_library(const Product& p) {
+  const auto fits = [](int64_t size) { return size <= INT32_MAX / 4; };
+  return p.k != 0 && fits(p.m) && fits(p.n) && fits(p.k) && p.out_dtype != DType::int32;
+}
+
+bool has_vector_rows(const Product& p) {
+  return is_aligned(p.out, 16) && p.n * size_of(p.out_dtype) % 16 == 0;
+}
+
 bool has_blocks(const Layout& layout, int64_t rows, int64_t cols) {
   return !layout.has_zero_point && is_blocked(layout) && layout.block_cols == cols &&
          (layout.block_rows == rows || (layout.row_blocks == 1 && layout.rows <= rows));
@@ -129,29 +140,19 @@ bool has_plain_scales(const Layout& layout) {
   return layout.scale.is_fp32() && !is_blocked(layout) && (layout.block_rows == 1 || layout.row_blocks == 1);
 }
 
-// Whether fp16 holds each value, less a factor for its row, to 11 bits, or else overflows. Other block scales
-// could leave a part of a row among fp16's subnormals.
-bool fits_half(const Layout& layout) {
-  const Element& e = layout.element;
-  return !is_blocked(layout) || (layout.scale == kFp16Scale && e.kind == ElementKind::integer) ||
-         (layout.scale.is_two_level() && e == kE2m1);
-}
-
 std::optional<Plan> plan_cutlass(const Product& p, int64_t groups, const Target& target) {
-  const auto fits = [](int64_t size) { return size <= INT32_MAX / 4; };
   // TMA needs rows of 16 bytes.
-  if (target.cutlass == 0 || p.m <= kGemvRows || p.k == 0 || !fits(p.m) || !fits(p.n) || !fits(p.k) ||
-      p.out_dtype == DType::int32 || (p.bias.data != nullptr && p.bias.dtype != p.out_dtype) ||
-      !is_aligned(p.out, 16) || p.n * size_of(p.out_dtype) % 16 != 0) {
+  if (p.m <= kGemvRows || !suits_a_library(p) || (p.bias.data != nullptr && p.bias.dtype != p.out_dtype) ||
+      !has_vector_rows(p)) {
     return std::nullopt;
   }
   std::optional<Plan> chosen;
-  const auto offer = [&](bool suits, Cutlass kernel, Math math) {
-    if (chosen || !suits || (target.cutlass & set_of(kernel)) == 0) return;
+  const auto offer = [&](bool suits, Library kernel, Math math) {
+    if (chosen || !suits || (target.library & set_of(kernel)) == 0) return;
     Plan plan = operands_for(p, p.m, math);
-    if (plan.x == PackAs::bfloat_pair || (groups != 0 && plan.w != PackAs::none)) return;
+    if (groups != 0 && plan.w != PackAs::none) return;
     plan.kernel = Kernel::cutlass;
-    plan.cutlass = kernel;
+    plan.library = kernel;
     plan.tile = {INT32_MAX, INT32_MAX};
     plan.x_tiles = std::clamp<int64_t>(groups, 1, p.m);
     chosen = plan;
@@ -165,15 +166,15 @@ std::optional<Plan> plan_cutlass(const Product& p, int64_t groups, const Target&
   // Up to here our own kernels read w once, and can split k.
   const bool many = p.m > kGemmTiles[0].x_rows;
   if (p.out_dtype == DType::float32) {
-    offer(groups == 0 && many && int8, Cutlass::int8_to_fp32, Math::int8);
-    offer(groups == 0 && many && e4m3, Cutlass::e4m3_to_fp32, Math::e4m3);
+    offer(groups == 0 && many && int8, Library::int8_to_fp32, Math::int8);
+    offer(groups == 0 && many && e4m3, Library::e4m3_to_fp32, Math::e4m3);
     return chosen;
   }
   if (groups != 0) {
     const bool fills_tiles = p.m > 32 * groups;  // A quarter of each, on average.
-    offer(fills_tiles && int8, Cutlass::grouped_int8, Math::int8);
-    offer(fills_tiles && e4m3, Cutlass::grouped_e4m3, Math::e4m3);
-    offer(fills_tiles && e4m3_blocks, Cutlass::grouped_e4m3_blocks, Math::e4m3_blocks);
+    offer(fills_tiles && int8, Library::grouped_int8, Math::int8);
+    offer(fills_tiles && e4m3, Library::grouped_e4m3, Math::e4m3);
+    offer(fills_tiles && e4m3_blocks, Library::grouped_e4m3_blocks, Math::e4m3_blocks);
     return chosen;
   }
 
@@ -181,29 +182,68 @@ std::optional<Plan> plan_cutlass(const Product& p, int64_t groups, const Target&
     return 4 * ceil_div(p.m, tile.x_rows) * ceil_div(p.n, tile.w_rows) >= 3 * target.multiprocessors;
   };
   const bool few_rows = many ? p.m <= 128 && !fills_card({128, 128}) : fills_card(kCutlassFewRowsTile);
-  offer(few_rows && int8, Cutlass::int8_few_rows, Math::int8);
-  offer(few_rows && e4m3, Cutlass::e4m3_few_rows, Math::e4m3);
-  offer(many && int8, Cutlass::int8, Math::int8);
-  offer(many && e4m3, Cutlass::e4m3, Math::e4m3);
-  offer(many && e4m3_blocks, Cutlass::e4m3_blocks, Math::e4m3_blocks);
+  offer(few_rows && int8, Library::int8_few_rows, Math::int8);
+  offer(few_rows && e4m3, Library::e4m3_few_rows, Math::e4m3);
+  offer(many && int8, Library::int8, Math::int8);
+  offer(many && e4m3, Library::e4m3, Math::e4m3);
+  offer(many && e4m3_blocks, Library::e4m3_blocks, Math::e4m3_blocks);
 
   // With k a multiple of 32, no byte holds a code of the row and one of its padding.
   const auto block_scaled = [&](const Element& element, int64_t cols, ScaleKind kind) {
     return many && p.k % 32 == 0 && both_are(p, element) && has_blocks(x, 1, cols) &&
            has_blocks(w, 1, cols) && x.scale.kind == kind && w.scale.kind == kind;
   };
-  offer(block_scaled(kE2m1, 16, ScaleKind::two_level), Cutlass::nvfp4, Math::block_scaled);
-  offer(block_scaled(kE2m1, 32, ScaleKind::power_of_two), Cutlass::mxfp4, Math::block_scaled);
-  offer(block_scaled(kE4m3, 32, ScaleKind::power_of_two), Cutlass::mxfp8, Math::block_scaled);
-
-  // An Inf code needs the epilogue of our own kernels, and int8 must stay exact.
-  const bool to_scratch = p.m > kDecodeToScratchRows && 2 * p.n * p.k <= kDecodeToScratchBytes &&
-                          !is_exact_int8(p) && w.element.inf_code == 0 &&
-                          (!p.x_is_quantized || x.element.inf_code == 0);
-  const bool half = !p.x_is_quantized && p.x_dense.dtype == DType::float16;
-  offer(to_scratch && half && fits_half(w), Cutlass::half, Math::half);
-  offer(to_scratch && !half, Cutlass::bfloat, Math::bfloat);
+  offer(block_scaled(kE2m1, 16, ScaleKind::two_level), Library::nvfp4, Math::block_scaled);
+  offer(block_scaled(kE2m1, 32, ScaleKind::power_of_two), Library::mxfp4, Math::block_scaled);
+  offer(block_scaled(kE4m3, 32, ScaleKind::power_of_two), Library::mxfp8, Math::block_scaled);
   return chosen;
+}
+
+// ---- cuBLAS
+
+// Such a value is a multiple of fp16's least subnormal, so fp16 holds it to 11 bits unless it is too large.
+bool dequantizes_to_half(const Layout& layout) {
+  return layout.scale == kFp16Scale && layout.element.kind == ElementKind::integer;
+}
+
+// Whether fp16 holds each value to 11 bits, less a factor for its row. Other block scales could leave a part
+// of a row among fp16's subnormals.
+bool packs_to_half(const Layout& layout) {
+  return !is_blocked(layout) || (layout.scale.is_two_level() && layout.element == kE2m1);
+}
+
+std::optional<Plan> plan_cublas(const Product& p, int64_t groups, const Target& target) {
+  if (groups != 0 || p.m <= cublas_rows(target.arch) || !suits_a_library(p) || p.k % 8 != 0 ||
+      2 * p.n * p.k > kCublasScratchBytes) {
+    return std::nullopt;
+  }
+  // Our kernels for int8 and FP8 on both sides have tensor cores of twice the speed.
+  const Math own = math_of(p, p.m, target);
+  if (own != Math::decode && own != Math::int4 && own != Math::bfloat) return std::nullopt;
+
+  const Layout& w = p.w.layout;
+  const bool x_is_half =
+      !p.x_is_quantized && p.x_dense.dtype == DType::float16 && is_aligned(p.x_dense.data, 16);
+  const bool half = x_is_half && (dequantizes_to_half(w) || packs_to_half(w));
+  // As pairs of bf16, x would be twice the work that it is for gemm_int4.
+  if (x_is_half && !half && own == Math::int4) return std::nullopt;
+
+  Plan plan = operands_for(p, p.m, half ? Math::half : Math::bfloat);
+  plan.kernel = Kernel::cublas;
+  plan.library = half ? Library::cublas_half : Library::cublas_bfloat;
+  if (!half || dequantizes_to_half(w)) plan.w = PackAs::dequantized;
+  const bool plain_bias =
+      p.bias.data == nullptr || (p.bias.dtype == p.out_dtype && is_aligned(p.bias.data, 16));
+  plan.leaves_sums = plan.x != PackAs::none || plan.w != PackAs::dequantized ||
+                     p.out_dtype != p.x_dense.dtype || p.activation != Activation::none || !plain_bias ||
+                     !has_vector_rows(p);
+  if ((target.library & set_of(plan.library)) == 0 ||
+      (plan.leaves_sums && (p.k < kCublasSumsCols || 4 * p.m * p.n > kCublasScratchBytes))) {
+    return std::nullopt;
+  }
+  plan.tile = kGemmTiles[0];  // For add_splits.cu.
+  plan.x_tiles = ceil_div((plan.x == PackAs::bfloat_pair ? 2 : 1) * p.m, plan.tile.x_rows);
+  return plan;
 }
 
 // ---- Our own kernels
@@ -224,12 +264,14 @@ void split_k(Plan& plan, int64_t k, int64_t tiles, int warps, int resident, int 
   const int step_chunks = plan.math == Math::decode || plan.math == Math::int4 ? 4 : 8;
   plan.split_chunks = round_up(ceil_div(plan.chunks, splits), step_chunks);
   plan.splits = ceil_div(plan.chunks, plan.split_chunks);
+  plan.leaves_sums = plan.splits > 1;
 }
 
 }  // namespace
 
 Plan plan_product(const Product& p, int64_t groups, const Target& target) {
   if (const auto plan = plan_cutlass(p, groups, target)) return *plan;
+  if (const auto plan = plan_cublas(p, groups, target)) return *plan;
 
   // Experts' shares are uneven, so their tiles have room for twice the mean.
   const int64_t expected = groups == 0 ? p.m : std::min(p.m, 2 * ceil_div(p.m, groups));

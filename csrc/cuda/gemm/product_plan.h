@@ -7,9 +7,11 @@
 
 namespace qk::cuda {
 
-// The kernels in csrc/cuda/cutlass. Each architecture has some of them. They write fp16 or bf16, unless their
-// name says otherwise.
-enum class Cutlass : int32_t {
+// The kernels from NVIDIA's libraries, which cannot be emulated.
+enum class Library : int32_t {
+  // Those in csrc/cuda/cutlass. Each architecture has some of them. They write fp16 or bf16, unless their
+  // name
+  // says otherwise.
   int8,
   e4m3,
   int8_to_fp32,
@@ -17,30 +19,33 @@ enum class Cutlass : int32_t {
   int8_few_rows,
   e4m3_few_rows,
   e4m3_blocks,
-  bfloat,
-  half,
   grouped_int8,
   grouped_e4m3,
   grouped_e4m3_blocks,
   nvfp4,
   mxfp4,
   mxfp8,
+  // cuBLAS's products of bf16 and of fp16, on any card.
+  cublas_bfloat,
+  cublas_half,
 };
-constexpr int kCutlassKernels = static_cast<int>(Cutlass::mxfp8) + 1;
+constexpr int kLibraryKernels = static_cast<int>(Library::cublas_half) + 1;
 
-using CutlassSet = uint32_t;
-constexpr CutlassSet set_of(Cutlass kernel) { return CutlassSet{1} << static_cast<int>(kernel); }
+using LibrarySet = uint32_t;
+constexpr LibrarySet set_of(Library kernel) { return LibrarySet{1} << static_cast<int>(kernel); }
+constexpr LibrarySet kCublasKernels = set_of(Library::cublas_bfloat) | set_of(Library::cublas_half);
 
 struct Target {
   int arch;  // Of the code that will run, such as 89. An sm_80 build on a newer card counts as 80.
   int multiprocessors;
-  CutlassSet cutlass;  // Those that may be chosen.
+  LibrarySet library;  // Those that may be chosen.
 };
 
 enum class Kernel : int32_t {
   gemv,     // Up to 16 rows: gemv.cu.
   gemm,     // gemm.cu, or gemm_decode.cu or gemm_int4.cu if the math says so.
-  cutlass,  // The one that Plan::cutlass names.
+  cutlass,  // The one that Plan::library names.
+  cublas,   // cublas.cu, once w is decoded to scratch.
   grouped,  // gemm_grouped.cu, for experts that would have to be packed.
 };
 
@@ -57,13 +62,20 @@ enum class Math : int32_t {
   block_scaled,  // MX or NVFP4 codes, with scales that the tensor cores apply.
 };
 
-// What pack.cu writes to scratch in place of an operand.
+// Of the operands, if they are 16-bit floats.
+QK_INLINE constexpr DType dtype_of(Math math) {
+  return math == Math::half ? DType::float16 : DType::bfloat16;
+}
+
+// What is written to scratch in place of an operand: by pack.cu, but for the last.
 enum class PackAs : int32_t {
   none,
   copy,         // The same codes, in aligned and padded rows.
   bfloat,       // One bf16 for each value.
   bfloat_pair,  // Two: row r becomes rows 2r and 2r + 1, whose sum has 16 bits of each value.
   half,         // One fp16 for each value.
+  dequantized,  // The values themselves, rounded to the math's 16 bits. The others leave a factor for each
+                // row.
 };
 
 // A tile's rows of x and of w.
@@ -83,8 +95,14 @@ struct Plan {
   // The thread blocks that share a tile, each with its own stretch of k.
   int splits;
   uint32_t split_chunks;
-  Cutlass cutlass;
+  Library library;
+  // Whether the product leaves fp32 sums in scratch, for add_splits.cu to finish.
+  bool leaves_sums;
 };
+
+constexpr bool uses_library(const Plan& plan) {
+  return plan.kernel == Kernel::cutlass || plan.kernel == Kernel::cublas;
+}
 
 // Each kernel's tiles, smallest first.
 constexpr Tile kGemvTiles[] = {{8, 32}, {16, 64}};

@@ -1,5 +1,5 @@
 // One result, by fp32 arithmetic on dequantized values. It is slow, and only for what the tensor cores cannot
-// do: values at the ends of fp32's range, Inf codes, and scales or weights that CUTLASS's operands cannot
+// do: values at the ends of fp32's range, Inf codes, and scales or weights that a library's operands cannot
 // hold.
 #pragma once
 

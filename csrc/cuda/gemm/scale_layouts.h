@@ -1,4 +1,4 @@
-// Where CUTLASS's kernels find scales. The layouts of block scales exist only in scratch.
+// Where CUTLASS's kernels find scales. No checkpoint holds these layouts.
 #pragma once
 
 #include "cuda/gemm/kernels.h"
@@ -11,8 +11,7 @@ struct RowScales {
   bool each_row;
 };
 
-inline RowScales row_scales(const Operand& operand, const Quantized& q, Math math) {
-  if (operand.factors != nullptr) return {operand.factors, true};
+inline RowScales row_scales(const Quantized& q, Math math) {
   if (math == Math::int8 || math == Math::e4m3)
     return {static_cast<const float*>(q.scale), q.layout.row_blocks > 1};
   return {math == Math::block_scaled ? q.global_scale : nullptr, false};
@@ -20,13 +19,21 @@ inline RowScales row_scales(const Operand& operand, const Quantized& q, Math mat
 
 // Blackwell's tensor cores take byte scales in tiles of 128 rows by 4 blocks, which follow each other along k
 // first. Within a tile, rows r, r + 32, r + 64 and r + 96 share 16 bytes. Padding is zero.
+//
+// They would drop the sign of an e4m3 scale. So after the tiles comes a byte for each piece, a run of tiles
+// that one thread block swizzles, which is not 0 if a scale in it has its top bit set.
 struct SwizzledScales {
+  static constexpr int kTilesInPiece = 8;
+
   int64_t row_tiles, col_tiles;
 
   QK_INLINE explicit SwizzledScales(const Layout& layout)
       : row_tiles(ceil_div(layout.rows, 128)), col_tiles(ceil_div(layout.col_blocks, 4)) {}
 
-  QK_INLINE int64_t bytes() const { return row_tiles * col_tiles * 512; }
+  QK_INLINE int64_t tile_bytes() const { return row_tiles * col_tiles * 512; }
+  QK_INLINE int64_t pieces_across() const { return ceil_div(col_tiles, kTilesInPiece); }
+  QK_INLINE int64_t pieces() const { return row_tiles * pieces_across(); }
+  QK_INLINE int64_t bytes() const { return tile_bytes() + pieces(); }
 
   QK_INLINE int64_t offset(int64_t row, int64_t block) const {
     return (row / 128 * col_tiles + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;

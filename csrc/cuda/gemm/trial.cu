@@ -15,7 +15,7 @@ namespace {
 
 // Every edge is ragged, and k wraps the deepest pipeline. Told that the card has so few multiprocessors,
 // Hopper's persistent kernels give each block several tiles.
-constexpr int64_t kRows = 301, kFewRows = 75, kCols = 264, kDepth = 19 * 128 + 32;
+constexpr int64_t kRows = 301, kFewRows = 75, kCublasRows = 515, kCols = 264, kDepth = 19 * 128 + 32;
 constexpr int kMultiprocessors = 4;
 // An empty expert, a single row, a second tile, and rows left over.
 const std::vector<int32_t> kOffsets{0, 1, 150, 290};
@@ -27,52 +27,53 @@ constexpr Format format_of(const Element& element, int64_t rows, int64_t cols,
 
 struct Case {
   const char* name;
-  std::optional<Format> x;  // Or else it is of the output's dtype.
+  std::optional<Format> x;  // Or else it is of the first output's dtype, and every output has a bias.
   Format w;
   std::vector<DType> outs;
   int64_t m = kRows;
   bool grouped = false;
 };
 
-Case case_for(Cutlass kernel) {
+Case case_for(Library kernel) {
   const Format int8 = format_of(kInt8, 1, kWholeAxis), e4m3 = format_of(kE4m3, 1, kWholeAxis);
   const Format groups = format_of(kE4m3, 1, 128), blocks = format_of(kE4m3, 128, 128);
   const Format nvfp4 = format_of(kE2m1, 1, 16, {ScaleKind::two_level, kE4m3});
   const Format mxfp4 = format_of(kE2m1, 1, 32, kE8m0Scale), mxfp8 = format_of(kE4m3, 1, 32, kE8m0Scale);
+  const Format int4 = format_of(integer_element(4), 1, 128, kFp16Scale);
   const std::vector<DType> both{DType::bfloat16, DType::float16};
   switch (kernel) {
-    case Cutlass::int8:
+    case Library::int8:
       return {"int8", int8, int8, both};
-    case Cutlass::e4m3:
+    case Library::e4m3:
       return {"e4m3", e4m3, e4m3, both};
-    case Cutlass::int8_to_fp32:
+    case Library::int8_to_fp32:
       return {"int8_to_fp32", int8, int8, {DType::float32}};
-    case Cutlass::e4m3_to_fp32:
+    case Library::e4m3_to_fp32:
       return {"e4m3_to_fp32", e4m3, e4m3, {DType::float32}};
-    case Cutlass::int8_few_rows:
+    case Library::int8_few_rows:
       return {"int8_few_rows", int8, int8, both, kFewRows};
-    case Cutlass::e4m3_few_rows:
+    case Library::e4m3_few_rows:
       return {"e4m3_few_rows", e4m3, e4m3, both, kFewRows};
-    case Cutlass::e4m3_blocks:
+    case Library::e4m3_blocks:
       return {"e4m3_blocks", groups, blocks, both};
-    case Cutlass::bfloat:
-      return {"bfloat", mxfp4, nvfp4, both};
-    case Cutlass::half:
-      return {"half", std::nullopt, nvfp4, {DType::float16}};
-    case Cutlass::grouped_int8:
+    case Library::grouped_int8:
       return {"grouped_int8", int8, int8, both, kRows, true};
-    case Cutlass::grouped_e4m3:
+    case Library::grouped_e4m3:
       return {"grouped_e4m3", e4m3, e4m3, both, kRows, true};
-    case Cutlass::grouped_e4m3_blocks:
+    case Library::grouped_e4m3_blocks:
       return {"grouped_e4m3_blocks", groups, blocks, both, kRows, true};
-    case Cutlass::nvfp4:
+    case Library::nvfp4:
       return {"nvfp4", nvfp4, nvfp4, both};
-    case Cutlass::mxfp4:
+    case Library::mxfp4:
       return {"mxfp4", mxfp4, mxfp4, both};
-    case Cutlass::mxfp8:
+    case Library::mxfp8:
       return {"mxfp8", mxfp8, mxfp8, both};
+    case Library::cublas_bfloat:
+      return {"cublas_bfloat", std::nullopt, int4, {DType::bfloat16, DType::float32}, kCublasRows};
+    case Library::cublas_half:
+      return {"cublas_half", std::nullopt, int4, {DType::float16, DType::float32}, kCublasRows};
   }
-  throw std::logic_error("qkernels: a CUTLASS kernel has no trial");
+  throw std::logic_error("qkernels: a library's kernel has no trial");
 }
 
 // Draws operands and copies them to the device.
@@ -100,7 +101,7 @@ class Maker {
   Quantized quantized(const Format& format, int64_t count, int64_t rows) {
     const Element& e = format.element;
     const auto code = [&]() -> int32_t {
-      if (e == kInt8) return static_cast<int32_t>(random_() >> 8);
+      if (e.kind == ElementKind::integer) return static_cast<int32_t>(random_() >> 8);
       return e.bits == 8 ? encode_float(small(), e)
                          : encode_float(small(), e) | encode_float(small(), e) << 4;
     };
@@ -115,6 +116,8 @@ class Maker {
     q.data = upload(draw<uint8_t>(count * rows * q.layout.row_bytes, code));
     if (format.scale.is_fp32()) {
       q.scale = upload(draw<float>(blocks, power));
+    } else if (format.scale == kFp16Scale) {
+      q.scale = upload(draw<uint16_t>(blocks, [&] { return encode_half(power()); }));
     } else {
       q.scale = upload(draw<uint8_t>(blocks, byte));
     }
@@ -155,10 +158,10 @@ GroupedProduct make_problem(const Case& c, DType out, Maker& maker) {
   if (c.x) {
     p.x = maker.quantized(varied(*c.x), 1, p.m);
   } else {
-    p.x_dense = maker.dense(out, p.m * p.k);
+    p.x_dense = maker.dense(c.outs.front(), p.m * p.k);
   }
   p.w = maker.quantized(varied(c.w), matrices, p.n);
-  if (out == c.outs.back()) p.bias = maker.dense(out, matrices * p.n);
+  if (out == c.outs.back() || !c.x) p.bias = maker.dense(out, matrices * p.n);
   p.activation = second ? Activation::relu : Activation::none;
   p.out_dtype = out;
   return {p, c.grouped ? matrices : 0, c.grouped ? maker.upload(kOffsets) : nullptr};
@@ -189,9 +192,9 @@ std::vector<float> solve(GroupedProduct problem, const Target& target, const Dev
 
 }  // namespace
 
-const char* name_of(Cutlass kernel) { return case_for(kernel).name; }
+const char* name_of(Library kernel) { return case_for(kernel).name; }
 
-std::optional<std::string> try_kernel(Cutlass kernel, const Device& device, Host& host) {
+std::optional<std::string> try_kernel(Library kernel, const Device& device, Host& host) {
   const BesideCaptures relaxed;
   const Case c = case_for(kernel);
   Maker maker(device, host);
@@ -200,7 +203,7 @@ std::optional<std::string> try_kernel(Cutlass kernel, const Device& device, Host
   const Target tried{own.arch, c.m == kFewRows ? 2 * kMultiprocessors : kMultiprocessors, set_of(kernel)};
   for (const DType out : c.outs) {
     const GroupedProduct problem = make_problem(c, out, maker);
-    if (plan_product(problem.all, problem.groups, tried).kernel != Kernel::cutlass)
+    if (!uses_library(plan_product(problem.all, problem.groups, tried)))
       throw std::logic_error(std::string("qkernels: the trial of ") + c.name + " does not reach it");
     // First, so that an error left by the caller's earlier work is not held against the kernel.
     const std::vector<float> expected = solve(problem, own, device, host, maker);

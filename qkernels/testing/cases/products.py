@@ -228,13 +228,15 @@ def _gpu_products() -> Iterator[ProductCase]:
         yield ProductCase(name, name, (150, 136, 640), dtype, bias=True)
     for w, m in itertools.product(("nf4_2x32_fp16", "int4_2x64_zp"), (5, 13, 70)):
         yield ProductCase("float", w, (m, 136, 672), torch.bfloat16)
-    # With the first, every CUTLASS kernel that a card has, for both 16-bit outputs.
+    # With the first, every library kernel that a card has, for both 16-bit outputs.
     for dtype in (torch.bfloat16, torch.float16):
         for name, mnk in itertools.product(("int8", "fp8"), [(70, 136, 640), (17, 4104, 256)]):
             yield ProductCase(name, name, mnk, dtype, bias=True, activation="silu")
         for x, w in [("fp8_group", "fp8_block"), *((name, name) for name in ("nvfp4", "mxfp4", "mxfp8"))]:
             yield from (ProductCase(x, w, (259, 136, 672), dtype, values) for values in ("normal", "signed"))
-        yield ProductCase("float", "int4_zp", (259, 136, 672), dtype, "signed", bias=True)
+        yield ProductCase("float", "int4_zp", (515, 136, 672), dtype, "signed", bias=True)
+    for w, dtype in itertools.product(("int8", "nf4"), DTYPES):  # cuBLAS leaves these as sums.
+        yield ProductCase("float", w, (515, 37, 1032), dtype, bias=True, activation="silu")
     dtypes = itertools.cycle(DTYPES)
     pairs = [
         (name, name) for name in ("int8", "int8_tensor", "fp8", "fp8_tensor", "fp8_e5m2", "mxfp8", "nvfp4")

@@ -85,20 +85,19 @@ void multiply(Request& r, const cuda::Operands& op) {
 
 // Two of the kernels, one for each width of output: they are slow to compile, and all share `arguments`.
 const Problem cutlass_product("cutlass", [](Request& r) {
-  using cuda::Cutlass;
+  using cuda::Library;
   const Product p = product_of(r);
   const int multiprocessors = r.integer("gpu.multiprocessors");
   const cuda::Plan plan =
-      cuda::plan_product(p, 0, {90, multiprocessors, set_of(Cutlass::int8) | set_of(Cutlass::e4m3_to_fp32)});
+      cuda::plan_product(p, 0, {90, multiprocessors, set_of(Library::int8) | set_of(Library::e4m3_to_fp32)});
   if (plan.kernel != cuda::Kernel::cutlass || plan.x != cuda::PackAs::none || plan.w != cuda::PackAs::none) {
     fault("this product is not one that CUTLASS reads in place");
   }
   const auto operand = [&](const Quantized& q) {
     return cuda::Operand{q.data, q.layout.rows, p.k, nullptr, cuda::BlockFinder(q.layout), nullptr};
   };
-  const cuda::Operands op{p,       plan,    operand(p.x), operand(p.w),   nullptr,
-                          nullptr, nullptr, nullptr,      multiprocessors};
-  plan.cutlass == Cutlass::int8 ? multiply<hopper::Dense8<int8_t>>(r, op)
+  const cuda::Operands op{p, plan, operand(p.x), operand(p.w), nullptr, nullptr, nullptr, multiprocessors};
+  plan.library == Library::int8 ? multiply<hopper::Dense8<int8_t>>(r, op)
                                 : multiply<hopper::Dense8<hopper::E4m3, float>>(r, op);
 });
 

@@ -66,7 +66,7 @@ void compare_swizzle(Request& r, const Layout& layout) {
     }
   }
   r.reply("same", same);
-  r.reply("bytes", ours.bytes());
+  r.reply("bytes", ours.tile_bytes());
   r.reply("their_bytes", cute::size(cute::filter_zeros(as_x)));
 }
 

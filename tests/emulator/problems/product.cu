@@ -12,15 +12,16 @@ namespace qk::emulator {
 namespace {
 
 void describe(Request& r, const cuda::Plan& plan, int64_t n) {
-  const char* const kernels[] = {"gemv", "gemm", "cutlass", "grouped"};
+  const char* const kernels[] = {"gemv", "gemm", "cutlass", "cublas", "grouped"};
   const char* const maths[] = {"int8",   "e4m3", "e5m2", "e4m3_blocks", "decode",
                                "bfloat", "int4", "half", "block_scaled"};
-  const char* const packs[] = {"none", "copy", "bfloat", "bfloat_pair", "half"};
+  const char* const packs[] = {"none", "copy", "bfloat", "bfloat_pair", "half", "dequantized"};
   r.reply("kernel", kernels[static_cast<int>(plan.kernel)]);
   r.reply("math", maths[static_cast<int>(plan.math)]);
   r.reply("x", packs[static_cast<int>(plan.x)]);
   r.reply("w", packs[static_cast<int>(plan.w)]);
-  if (plan.kernel == cuda::Kernel::cutlass) return r.reply("cutlass", name_of(plan.cutlass));
+  r.reply("leaves_sums", plan.leaves_sums);
+  if (uses_library(plan)) return r.reply("library", name_of(plan.library));
   if (plan.kernel == cuda::Kernel::grouped) return;
   r.reply("rows", plan.tile.x_rows);
   r.reply("x_tiles", plan.x_tiles);
@@ -45,12 +46,13 @@ struct Host final : cuda::Host {
   void warn(const std::string& message) override { warnings.push_back(message); }
 };
 
-// A card has no CUTLASS kernels unless `cutlass` is given. With "checked" they are admitted as csrc/ops does
-// it, and with "trusted" all at once.
+// A card has no library's kernels unless `library` is given. With "checked" they are admitted as csrc/ops
+// does it, and with "trusted" all at once.
 template <class Work>
 void solve(Request& r, const Work& work, const Product& p, int64_t groups) {
-  plant_in_stand_in(r.has("planted") ? r.text("planted") : "");
-  if (r.has("cutlass") && r.text("cutlass") == "checked") {
+  planted = r.has("planted") ? r.text("planted") : "";
+  if (r.has("library")) r.device().find = find_cublas_stand_in;
+  if (r.has("library") && r.text("library") == "checked") {
     Host host;
     r.device() = admit(work, r.device(), host);
     r.reply("warnings", host.warnings.size());
@@ -58,8 +60,8 @@ void solve(Request& r, const Work& work, const Product& p, int64_t groups) {
     r.reply("allocations", host.kept.size());
     r.reply("checked", cuda::checked_kernels());
     r.reply("device", r.device().index);
-  } else if (r.has("cutlass")) {
-    r.device().admitted = cuda::cutlass_kernels(r.integer("gpu.capability"));
+  } else if (r.has("library")) {
+    r.device().admitted = library_kernels(r.device());
   }
   describe(r, plan_product(p, groups, target_of(r.device())), p.n);
   // Planning reads no memory, so then the tensors may be stand-ins of any size.
@@ -67,8 +69,13 @@ void solve(Request& r, const Work& work, const Product& p, int64_t groups) {
 }
 
 const Problem product("product", [](Request& r) {
-  const Product p = product_of(r);
+  Product p = product_of(r);
+  // An input must come back unchanged.
+  p.is_swizzled = r.has("swizzled");
+  if (p.is_swizzled) p.swizzled = const_cast<uint8_t*>(r.input<uint8_t>("swizzled"));
+  if (r.has("to_swizzle")) p.swizzled = static_cast<uint8_t*>(r.output("to_swizzle"));
   solve(r, p, p, 0);
+  r.reply("swizzled_bytes", swizzled_bytes(p, r.device()));
 });
 
 const Problem grouped("grouped", [](Request& r) {

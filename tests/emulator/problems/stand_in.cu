@@ -16,8 +16,6 @@ namespace {
 
 using namespace cuda;
 
-std::string planted;
-
 float block_scale(const Operands& op, const Operand& operand, const Quantized& q, int64_t row,
                   int64_t block) {
   const Layout& layout = q.layout;
@@ -38,10 +36,6 @@ std::vector<double> row_of(const Operands& op, const Operand& operand, const Qua
   std::vector<double> values(op.problem.k);
   float scale = 1.0f;
   for (int64_t col = 0; col < op.problem.k; ++col) {
-    if (op.plan.math == Math::bfloat || op.plan.math == Math::half) {
-      values[col] = load_float(data, op.plan.math == Math::half ? DType::float16 : DType::bfloat16, col);
-      continue;
-    }
     const Layout& layout = q.layout;
     if (col % layout.block_cols == 0) scale = block_scale(op, operand, q, row, col / layout.block_cols);
     values[col] = double{scale} * decode_element(code_at(data, col, layout.element.bits), layout.element);
@@ -49,16 +43,8 @@ std::vector<double> row_of(const Operands& op, const Operand& operand, const Qua
   return values;
 }
 
-__attribute__((no_sanitize("address", "undefined"), optimize("O3"))) double dot(const double* a,
-                                                                                const double* b,
-                                                                                int64_t count) {
-  double sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
-  return sum;
-}
-
-float epilogue_scale(const Operands& op, const Operand& operand, const Quantized& q, int64_t row) {
-  const RowScales scales = row_scales(operand, q, op.plan.math);
+float epilogue_scale(const Operands& op, const Quantized& q, int64_t row) {
+  const RowScales scales = row_scales(q, op.plan.math);
   return scales.data == nullptr ? 1.0f : scales.data[scales.each_row ? row : 0];
 }
 
@@ -71,8 +57,7 @@ void multiply(const Operands& op, const GroupTile& group) {
     const std::vector<double> x = row_of(op, op.x, p.x, 0, row);
     for (int64_t col = 0; col < p.n; ++col) {
       float value[] = {static_cast<float>(dot(x.data(), weights[col].data(), p.k))};
-      const float x_scale[] = {epilogue_scale(op, op.x, p.x, row)},
-                  w_scale[] = {epilogue_scale(op, op.w, w, col)};
+      const float x_scale[] = {epilogue_scale(op, p.x, row)}, w_scale[] = {epilogue_scale(op, w, col)};
       const float bias[] = {p.bias.data != nullptr ? load_float(p.bias, group.matrix * p.n + col) : kNoBias};
       op.plan.math == Math::int8 ? finish<true>(value, x_scale, w_scale, bias, p.activation)
                                  : finish<false>(value, x_scale, w_scale, bias, p.activation);
@@ -92,20 +77,17 @@ void stand_in(const Operands& op, const cuda::Device& device) {
 
 // The same kernels for each card as the files in csrc/cuda/cutlass have, which a test checks.
 const bool offered = [] {
-  const auto offer = [](int capability, std::initializer_list<Cutlass> kernels) {
-    for (const Cutlass kernel : kernels) CutlassEntry(capability, kernel, stand_in);
+  const auto offer = [](int capability, std::initializer_list<Library> kernels) {
+    for (const Library kernel : kernels) CutlassEntry(capability, kernel, stand_in);
   };
-  offer(90, {Cutlass::int8, Cutlass::e4m3, Cutlass::int8_to_fp32, Cutlass::e4m3_to_fp32,
-             Cutlass::int8_few_rows, Cutlass::e4m3_few_rows, Cutlass::e4m3_blocks, Cutlass::bfloat,
-             Cutlass::half, Cutlass::grouped_int8, Cutlass::grouped_e4m3, Cutlass::grouped_e4m3_blocks});
-  offer(100, {Cutlass::int8, Cutlass::e4m3, Cutlass::bfloat, Cutlass::half, Cutlass::nvfp4, Cutlass::mxfp4,
-              Cutlass::mxfp8});
-  offer(120, {Cutlass::e4m3, Cutlass::nvfp4, Cutlass::mxfp4, Cutlass::mxfp8});
+  offer(90, {Library::int8, Library::e4m3, Library::int8_to_fp32, Library::e4m3_to_fp32,
+             Library::int8_few_rows, Library::e4m3_few_rows, Library::e4m3_blocks, Library::grouped_int8,
+             Library::grouped_e4m3, Library::grouped_e4m3_blocks});
+  offer(100, {Library::int8, Library::e4m3, Library::nvfp4, Library::mxfp4, Library::mxfp8});
+  offer(120, {Library::e4m3, Library::nvfp4, Library::mxfp4, Library::mxfp8});
   return true;
 }();
 
 }  // namespace
-
-void plant_in_stand_in(const std::string& fault) { planted = fault; }
 
 }  // namespace qk::emulator
