@@ -33,6 +33,9 @@ def weight_matrix(module: Any) -> Any:
 
 def is_experts(module: torch.nn.Module) -> bool:
     """Whether transformers runs this module's 3-D weights by its common experts code, or it is Llama 4's."""
+    # The class of a scripted module has no forward to look at.
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     home = getattr(type(module).forward, "__globals__", {}).get("__name__")
     known = home == "transformers.integrations.moe" or type(module).__name__ == "Llama4TextExperts"
     return known and isinstance(getattr(module, "down_proj", None), torch.Tensor)

@@ -55,7 +55,7 @@ def linear(
     storage, stream = scale.untyped_storage(), _stream_of(x)
     place = scale.storage_offset(), scale.shape, scale.stride()
     copies = _kept.get(storage, {})
-    if not torch._C._is_cow_tensor(scale):
+    if not torch._C._is_cow_tensor(scale):  # type: ignore[attr-defined]
         copies.clear()
     owner, copy = copies.get(place, (None, None))
     out, *made = ops.call(
@@ -77,7 +77,7 @@ def _keep(scale: Tensor, place: tuple, stream: int, copy: Tensor) -> None:
             with contextlib.suppress(RuntimeError):  # Memory that torch did not allocate cannot be marked.
                 torch._lazy_clone(scale)
                 storage.resize_ = functools.partial(_resize, weakref.ref(storage))  # type: ignore[method-assign]
-        if torch._C._is_cow_tensor(scale):
+        if torch._C._is_cow_tensor(scale):  # type: ignore[attr-defined]
             _kept[storage][place] = stream, copy
 
 

@@ -185,6 +185,21 @@ def test_a_scripted_part_stays_as_it_is(options):
     assert qk.dequantize_model(model)[2] is scripted
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_model_with_a_scripted_part_is_saved_and_loaded(tmp_path):
+    def build():
+        model = nn.Sequential(*stack())
+        model[1] = torch.jit.script(model[1])
+        return model
+
+    model, x = build(), randn(4, 8)
+    qk.quantize_model(model, "int8")
+    qk.save(model, tmp_path / "model")
+    again = build()
+    qk.load(again, tmp_path / "model")
+    assert torch.equal(again(x), model(x))
+
+
 @pytest.mark.parametrize(
     "errors", [{2: KeyboardInterrupt(), 3: KeyboardInterrupt()}, {2: torch.OutOfMemoryError()}], ids=str
 )
