@@ -26,10 +26,12 @@ def randn(*shape, seed=0, dtype=torch.float32, device="cuda"):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 
 
-def product_with(format, x_format=None, rows=None):
+def product_with(format, x_format=None, rows=None, out_dtype=None):
     def on(device):
         w = qk.quantize(randn(512, 64, device=device), format)
-        return lambda x: qk.linear(x[:rows] if x_format is None else qk.quantize(x, x_format), w)
+        return lambda x: qk.linear(
+            x[:rows] if x_format is None else qk.quantize(x, x_format), w, out_dtype=out_dtype
+        )
 
     return on
 
@@ -54,7 +56,9 @@ def grouped_with(format, x_format=None):
     def on(device):
         w = qk.quantize(randn(3, 40, 64, device=device), format, batched=True)
         offsets = torch.tensor([5, 5, 1000], dtype=torch.int32, device=device)
-        return lambda x: qk.grouped_linear(x if x_format is None else qk.quantize(x, x_format), w, offsets)
+        return lambda x: qk.grouped_linear(
+            x if x_format is None else qk.quantize(x, x_format), w, offsets, out_dtype=torch.bfloat16
+        )
 
     return on
 
@@ -67,10 +71,11 @@ WORK = {
     "nan_check": lambda device: lambda x: qk.quantize(x, "int8_tensor", scale=0.05),
     "staged_rows": lambda device: lambda x: qk.rms_norm_quantize(x, None, "fp8_tensor"),
     "int8_product": product_with("int8", "int8"),
-    "fp8_product": product_with("fp8", "fp8"),
+    "fp8_product": product_with("fp8", "fp8", out_dtype=torch.float16),
+    "block_scaled_product": product_with("nvfp4", "nvfp4", out_dtype=torch.bfloat16),
     "decoded_product": product_with("mxfp4"),
-    "gemv": product_with("int4", rows=3),
-    "gemv_with_zero_points": product_with("int4_zp", rows=3),
+    "gemv": product_with("mxfp4", rows=3),
+    "int4_product": product_with("int4_zp", rows=3),
     "packed_weight": product_with(qk.Format("int3", (1, 32), "bf16")),
     "range_of_a_tensor": lambda device: (
         lambda x: qk.quantize(x, qk.Format("int8", (-1, -1), zero_point=True))
@@ -162,7 +167,8 @@ def test_no_library_kernel_is_switched_off():
         qk.linear(**case.inputs("cuda"))
     for case in cases.GPU_GROUPED:
         qk.grouped_linear(**case.inputs("cuda"))
-    assert set(qk.info()["checked_kernels"].get("cuda:0", {}).values()) <= {"passed"}
+    verdicts = qk.info()["checked_kernels"]["cuda:0"]
+    assert set(verdicts.values()) == {"passed"} and {"cublas_bfloat", "cublas_half"} <= set(verdicts)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
@@ -173,7 +179,9 @@ def test_a_layer_follows_its_scales(format):
     layer = qk.nn.Linear.from_quantized(w, input=format)
     for _ in range(2):
         assert_same_bits(layer(x), qk.linear(qk.quantize(x, format), w, out_dtype=x.dtype))
-    layer.weight_scale.data.copy_(other.scale)
+    torch._foreach_copy_([layer.weight_scale], [other.scale])
+    assert_same_bits(layer(x), qk.linear(qk.quantize(x, format), w, out_dtype=x.dtype))
+    layer.weight_scale.data.view(torch.uint8).sub_(1)
     assert_same_bits(layer(x), qk.linear(qk.quantize(x, format), w, out_dtype=x.dtype))
 
 
@@ -262,7 +270,7 @@ def banded(cols):
 
 
 def assert_bands(tensor, first):
-    bands = tensor.view(torch.uint8).view(-1, first.numel() * first.element_size())
+    bands = tensor.reshape(-1).view(torch.uint8).view(-1, first.numel() * first.element_size())
     assert_same_bits(bands[0].view(first.dtype).view(first.shape), first)
     assert torch.equal(bands[1:], bands[:-1])
 

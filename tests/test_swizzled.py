@@ -67,9 +67,8 @@ def test_the_operator_is_the_layers_product():
 
 @pytest.mark.parametrize("inference", [False, True])
 def test_scales_are_swizzled_once(card, inference):
+    layer = new_layer()
     with torch.inference_mode(inference):
-        layer = new_layer()
-        layer.weight_scale = layer.weight_scale.clone()
         for _ in range(3):
             check(layer)
             layer.state_dict(), layer.weight.dequantize()
@@ -84,6 +83,12 @@ def offload(layer, other):
     layer.weight_scale.copy_(other.weight_scale)
 
 
+def keeping_the_mark(layer, other):
+    """As torch._foreach_copy_ does on a GPU."""
+    layer.weight_scale.copy_(other.weight_scale)
+    torch._lazy_clone(layer.weight_scale)
+
+
 WRITES = {
     "in_place": lambda layer, other: layer.weight_scale.copy_(other.weight_scale),
     "data": lambda layer, other: layer.weight_scale.data.copy_(other.weight_scale),
@@ -94,6 +99,7 @@ WRITES = {
     "load": lambda layer, other: layer.load_state_dict(other.state_dict()),
     "assign": lambda layer, other: layer.load_state_dict(other.state_dict(), assign=True),
     "offload": offload,
+    "keeping_the_mark": keeping_the_mark,
 }
 
 
@@ -164,13 +170,16 @@ def test_the_copy_is_stored_nowhere_and_goes_with_the_scales(card):
     assert card.made[0]() is None
 
 
-def test_graphs_and_traces_keep_no_copy(card):
+def test_where_no_copy_is_kept(card):
     class Tracing(TorchDispatchMode):
         pass
 
-    assert swizzled.applies(X, FORMAT)
-    assert not swizzled.applies(X[:64], FORMAT) and not swizzled.applies(X, qk.FORMATS["fp8"])
+    scale = new_layer().weight_scale
+    assert swizzled.applies(X, FORMAT, scale)
+    assert not swizzled.applies(X[:64], FORMAT, scale) and not swizzled.applies(X, qk.FORMATS["fp8"], scale)
+    with torch.inference_mode():
+        assert not swizzled.applies(X, FORMAT, scale.clone())
     with Tracing():
-        assert not swizzled.applies(X, FORMAT)
+        assert not swizzled.applies(X, FORMAT, scale)
     card.capturing = True
-    assert not swizzled.applies(X, FORMAT)
+    assert not swizzled.applies(X, FORMAT, scale)

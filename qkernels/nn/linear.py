@@ -241,7 +241,7 @@ class Linear(ProductLayer, torch.nn.Linear):  # type: ignore[misc]
                 parts, weight = _READERS[state["_weight_buffers"]](buffers), state["weight_format"]
                 scale = buffers["input_scale"]
                 try:
-                    if format is not None and x.is_cuda and swizzled.applies(x, format):
+                    if format is not None and x.is_cuda and swizzled.applies(x, format, parts[1]):
                         return swizzled.linear(x, parts, weight, bias, dtype, format, scale, smooth, rotate)
                     result: Tensor = _dispatch_call_boxed(
                         _LINEAR, x, parts, weight.key, bias, None, dtype,
