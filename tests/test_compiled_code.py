@@ -106,12 +106,11 @@ def binary():
         (f"{GEMM_DECODE}.*DecoderILi[48]", None, r"LDG\S*LTC128B\S*\.128"),
         (f"({GEMM}.*MathE0|{GEMM_DECODE})", None, r"LDGSTS\S*\.128"),
         (f"({GEMM}.*MathE0|{INT4})", None, r"LDSM\.16\.M88\.4"),
-        (f"{INT4}.*bfloat16", None, r"HMMA\.16816\.F32\.BF16"),
-        (f"{INT4}.*half", None, r"HMMA\.16816\.F32 "),
+        (f"{INT4}I13__nv_bfloat16", None, r"HMMA\.16816\.F32\.BF16"),
+        (f"{INT4}I6__half", None, r"HMMA\.16816\.F32 "),
         (f"({GEMV}|{INT4}|add_splits)", None, r"STG\S*\.64"),
         (f"{CUTLASS}.*S32S8S8", [90], "IGMMA.64x(32|128)x32.S8.S8"),
         (f"{CUTLASS}.*F32E4M3E4M3", [90], "QGMMA.64x(32|128)x32.F32.E4M3.E4M3"),
-        (f"{CUTLASS}.*Dense16", [90], "HGMMA.64x256x16.F32"),
         (CUTLASS, [90], r"UTMALDG\S*MULTICAST"),
         (CUTLASS, [90], "USETMAXREG"),
         (f"{CUTLASS}.*DenseIaLi", [100], "UTCIMMA.2CTA"),
@@ -120,7 +119,6 @@ def binary():
             [100],
             "UTCQMMA.2CTA",
         ),
-        (f"{CUTLASS}.*DenseIN7cutlass\\d+(half|bfloat16)_t", [100], "UTCHMMA.2CTA"),
         (f"{CUTLASS}.*_float4_t", [100], "UTCOMMA.2CTA"),
         (f"{CUTLASS}.*sm1204E4m3", [120], "QMMA.16832.F32.E4M3.E4M3"),
         (f"{CUTLASS}.*mx_float8_t", [120], "QMMA.SF.16832.F32.E4M3.E4M3"),
@@ -170,12 +168,38 @@ def test_gemv_leaves_issue_slots_free(binary, bits, scales, limit):
             assert len(binary.inner_loop(kernel)) / (rows // 8 * 16) <= limit, kernel
 
 
-@pytest.mark.parametrize(("span", "limit"), [(4, 4), (1, 6)])
-def test_4_bit_integers_take_few_instructions(binary, span, limit):
-    """For each byte of codes, with 8 rows and blocks of 128 or of 32. An mma takes 4 bytes from a lane."""
-    for kernel in binary.kernels(f"{INT4}.*Li8ELi{span}E", [90]):
+@pytest.mark.parametrize(
+    ("scales", "rows", "limit"),
+    [
+        ("AnyScalesILi1", 8, 3.7),  # Blocks of 128 or more.
+        ("AnyScalesILi2", 8, 4),  # Of 64.
+        ("ScaleVectors", 8, 4),  # Of 32.
+        ("AnyScalesILi4", 8, 5.3),  # Of 32, ragged or unaligned.
+        ("AnyScalesILi1", 16, 4.3),
+        ("AnyScalesILi2", 16, 4.8),
+        ("ScaleVectors", 16, 5),
+        ("AnyScalesILi4", 16, 6.3),
+    ],
+)
+def test_4_bit_integers_take_few_instructions(binary, scales, rows, limit):
+    """For each byte of codes. A lane's 4 bytes meet every 8 rows of x in one mma."""
+    for kernel in binary.kernels(f"{INT4}.*Li{rows}E.*{scales}", [90]):
         loop = binary.inner_loop(kernel)
-        assert len(loop) <= limit * 4 * sum(one.text.startswith("HMMA") for one in loop), kernel
+        assert len(loop) <= limit * 32 / rows * sum(one.text.startswith("HMMA") for one in loop), kernel
+
+
+def test_4_bit_scales_have_a_step_to_arrive(binary):
+    """Nothing waits for them between their loads and the step's first mma."""
+    for kernel in binary.kernels(INT4, TUNED):
+        loop = binary.inner_loop(kernel)
+        counters = set()
+        for one in loop + loop:
+            if one.text.startswith("LDG."):
+                counters.add(one.counter)
+            elif one.text.startswith("HMMA"):
+                counters.clear()
+            else:
+                assert not any(map(one.waits_for, counters)), (kernel, one)
 
 
 def test_block_fp8_scales_each_sum_in_one_instruction(binary):

@@ -87,6 +87,7 @@ def kernels():
     yield ProductCase("float", "int4", (13, 40, 256), F32), ("gemm", "int4", 32)
     yield ProductCase("float", "nvfp4", (75, 40, 160), F16), ("gemm", "decode", 128)
     yield ProductCase("fp8", "e4m3_1x256", (40, 70, 400)), ("gemm", "e4m3_blocks", 64)
+    yield ProductCase("fp8", "e4m3_1x256", (70, 70, 400)), ("gemm", "e4m3_blocks", 128)
     yield ProductCase("int8", "int8", (1100, 130, 16)), ("gemm", "int8", 128)
 
 
@@ -95,6 +96,28 @@ def test_every_kernel(program, case, kernel):
     inputs = dataclasses.replace(case, values="codes", bias=True, out_dtype=F32).inputs()
     plan = check(program, ONE_MULTIPROCESSOR, inputs)
     assert (plan["kernel"], plan["math"], plan["rows"]) == kernel
+
+
+@pytest.mark.parametrize(("m", "dtype"), [(7, BF16), (7, F16), (13, BF16), (13, F16)], ids=str)
+@pytest.mark.parametrize("scale", ["fp16", "bf16", "fp32"])
+def test_4_bit_blocks_of_32_and_64(program, scale, m, dtype):
+    """Aligned fours of blocks of 32 are read as one vector. Rows end within a turn of the ring."""
+    generator = torch.Generator().manual_seed(0)
+    whole, split = ONE_MULTIPROCESSOR, Gpu(89, 89, 4)
+    for block, k, zero_point, unaligned, gpu in [
+        (32, 640, False, None, whole),
+        (32, 767, True, None, split),
+        (32, 128, True, "scale", whole),
+        (32, 128, True, "zero_point", whole),
+        (64, 544, scale != "bf16", None, split),
+    ]:
+        format = qk.Format("int4", (1, block), scale, zero_point=zero_point)
+        w = qk.reference.quantize(torch.randn(130, k, generator=generator), format)
+        parts = {name: cases.place(t, "cpu", int(name == unaligned)) for name, t in w.named_parts().items()}
+        w = qk.QTensor(format=format, shape=w.shape, **parts)
+        x = torch.randn(m, k, generator=generator).to(dtype)
+        plan = check(program, gpu, {"x": x, "w": w, "out_dtype": F32})
+        assert plan["math"] == "int4" and (plan["splits"] > 1) == (gpu == split)
 
 
 @pytest.mark.parametrize("m", [7, 13])

@@ -19,8 +19,9 @@ __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
 }
 
-__device__ __forceinline__ uint4 load_shared_vector(uint32_t address) {
-  return *static_cast<const uint4*>(__cvta_shared_to_generic(address));
+template <class T>
+__device__ __forceinline__ T& shared_at(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // For data that is read once: it bypasses L1, and L2 fetches the rest of the line for the next warp.
@@ -36,7 +37,7 @@ __device__ __forceinline__ void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Starts copying 16 bytes, or writing 16 zeros if not `valid`. `global` must be a good address either way.
+// Starts copying 16 bytes, or writing 16 zeros if not `valid`, and then `global` is not read.
 __device__ __forceinline__ void copy_async(uint32_t shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
                "r"(valid ? 16 : 0)
@@ -88,6 +89,16 @@ __device__ __forceinline__ uint32_t keep_or_zero(uint32_t value, bool keep) {
 __device__ __forceinline__ uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
   uint32_t d;
   asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(d) : "r"(value), "r"(mask), "r"(flip));  // (0xF0 & 0xCC) ^ 0xAA
+  return d;
+}
+
+// One half of a word in both. It costs no instruction where a 16-bit multiply-add takes it, which can pick a
+// half. ptxas does not always see that in a byte permute.
+__device__ __forceinline__ uint32_t half_twice(uint32_t word, bool high) {
+  uint16_t halves[2];
+  uint32_t d;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(d) : "h"(halves[high]));
   return d;
 }
 

@@ -15,12 +15,6 @@ namespace {
 constexpr int kWRows = kInt4Tiles[0].w_rows, kThreads = kWRows;
 constexpr int kStepChunks = 4, kXRowVectors = 4 * kStepChunks;
 
-// The value, out of ptxas's sight. It would compute a cheap one again in every turn of a loop, to save a
-// register that is not needed. The whole warp must call it.
-__device__ __forceinline__ uint32_t pinned(uint32_t value) {
-  return __shfl_sync(kFullWarp, value, threadIdx.x % kWarpSize);
-}
-
 // A nibble with its sign bit flipped is code + 8. Alone in the low byte of a 16-bit float, it is that many
 // times the least subnormal, or 16 times as many from the upper nibble. One fused multiply-add by a power of
 // two then gives (code - zero point) * kUnit, which is exact for any int8 zero point.
@@ -28,21 +22,25 @@ template <class T>
 struct Nibbles {
   static constexpr bool kHalf = std::is_same_v<T, __half>;
   static constexpr float kUnit = kHalf ? 0x1p-9f : 0x1p-6f;
-  static constexpr uint32_t kLower = kHalf ? 0x78007800 : 0x7F007F00;  // 2^15 or 2^127, twice.
-  static constexpr uint32_t kUpper = kHalf ? 0x68006800 : 0x7D007D00;  // A sixteenth of that.
-
-  static __device__ __forceinline__ uint32_t offset(int zero_point) {
-    const float value = fmaf(static_cast<float>(zero_point), -kUnit, -8 * kUnit);
-    return pack_pair<T>(value, value);
-  }
+  static constexpr uint32_t kLower = kHalf ? 0x78007800 : 0x7F007F00;     // 2^15 or 2^127, twice.
+  static constexpr uint32_t kUpper = kHalf ? 0x68006800 : 0x7D007D00;     // A sixteenth of that.
+  static constexpr uint32_t kUnits120 = kHalf ? 0x33803380 : 0x3FF03FF0;  // 120 * kUnit, twice.
 
   const uint32_t signs[2] = {pinned(0x00080008), pinned(0x00800080)};
+
+  static __device__ __forceinline__ uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
+    return kHalf ? ptx::fma_half2(a, b, c) : ptx::fma_bfloat2(a, b, c);
+  }
+
+  // -(zero point + 8) * kUnit for bytes 0 and 2. With its sign bit flipped, a byte is zero point + 128.
+  __device__ __forceinline__ uint32_t offsets(uint32_t zero_points) const {
+    return fma(ptx::mask_and_flip(zero_points, 0x00FF00FF, signs[1]), kLower | 0x80008000, kUnits120);
+  }
 
   // Codes i and i + 4 of a word.
   __device__ __forceinline__ uint32_t pair(uint32_t word, int i, uint32_t offset) const {
     const uint32_t bits = ptx::mask_and_flip(word >> i / 2 * 8, 0x000F000F << i % 2 * 4, signs[i % 2]);
-    const uint32_t factor = i % 2 == 0 ? kLower : kUpper;
-    return kHalf ? ptx::fma_half2(bits, factor, offset) : ptx::fma_bfloat2(bits, factor, offset);
+    return fma(bits, i % 2 == 0 ? kLower : kUpper, offset);
   }
 
   static __device__ __forceinline__ void multiply(float (&c)[4], const uint32_t (&a)[4],
@@ -51,21 +49,36 @@ struct Nibbles {
   }
 };
 
-// The scales and zero points of the thread's own row of the tile.
-class RowScales {
- public:
-  struct Stored {
-    uint32_t scale;
-    int zero_point;
-  };
+// What one row of w needs for the spans of a step. A pair of zero points is bytes 0 and 2 of a word.
+template <int kSpans>
+struct RowTerms {
+  static constexpr int kPairs = (kSpans + 1) / 2;  // Pair i is spans i and i + kPairs.
+  float scales[kSpans];
+  uint32_t zero_points[kPairs];
+};
 
-  __device__ __forceinline__ RowScales(const Operands& op, const TileOrigin& tile) {
+// The index of the first scale of a row of the tile.
+__device__ __forceinline__ int64_t first_block(const Operands& op, const TileOrigin& tile, int row) {
+  return op.w.blocks.at(min_of(tile.w_row + row, op.w.rows - 1), 0);
+}
+
+// These two read the scales and zero points of one row of w. `fetch` starts to load those of the step that
+// begins `ahead` chunks from here, `terms` returns them, and `advance` moves on.
+//
+// This one takes any, one at a time.
+template <int kStepSpans>
+class AnyScales {
+ public:
+  static constexpr int kSpans = kStepSpans;
+
+  __device__ __forceinline__ AnyScales(const Operands& op, const TileOrigin& tile, int row) {
     const Quantized w = op.problem.w.matrix(tile.matrix);
-    const int64_t first = op.w.blocks.at(min_of(tile.w_row + threadIdx.x, op.w.rows - 1), 0);
+    const int64_t first = first_block(op, tile, row);
     bytes_ = w.layout.scale.bytes();
     scales_ = static_cast<const uint8_t*>(w.scale) + first * bytes_;
     has_zero_points_ = w.layout.has_zero_point;
-    zero_points_ = w.layout.has_zero_point ? w.zero_point + first : nullptr;
+    zero_points_ = has_zero_points_ ? w.zero_point + first : nullptr;
+    chunk_ = first_chunk(op);
     shift_ = is_blocked(w.layout) ? __ffs(static_cast<int>(w.layout.block_cols / 32)) - 1 : 31;
     last_ = pinned(w.layout.col_blocks - 1);
     padding_ = pinned(32 - 8 * bytes_);
@@ -73,24 +86,98 @@ class RowScales {
   }
 
   // Past the end of the row, where x is zero, it repeats the last block.
-  __device__ __forceinline__ Stored fetch(uint32_t chunk) const {
-    const uint32_t block = min_of(chunk >> shift_, last_);
-    const uint8_t* scale = scales_ + uint64_t{block} * bytes_;
-    return {bytes_ == 4 ? __ldg(reinterpret_cast<const uint32_t*>(scale))
-                        : __ldg(reinterpret_cast<const uint16_t*>(scale)),
-            has_zero_points_ ? __ldg(zero_points_ + block) : 0};
+  __device__ __forceinline__ void fetch(int ahead) {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const uint32_t block = min_of((chunk_ + ahead + span * kStepChunks / kSpans) >> shift_, last_);
+      const uint8_t* scale = scales_ + uint64_t{block} * bytes_;
+      next_scales_[span] = bytes_ == 4 ? __ldg(reinterpret_cast<const uint32_t*>(scale))
+                                       : __ldg(reinterpret_cast<const uint16_t*>(scale));
+      if (has_zero_points_) next_zero_points_[span] = __ldg(zero_points_ + block);
+    }
   }
 
-  // suits_int4() has seen that the type is fp16, or the upper bits of an fp32.
-  __device__ __forceinline__ float value(uint32_t stored) const {
-    return is_half_ ? __half2float(__ushort_as_half(stored)) : bit_cast<float>(stored << padding_);
+  __device__ __forceinline__ RowTerms<kSpans> terms() const {
+    constexpr int kPairs = RowTerms<kSpans>::kPairs;
+    RowTerms<kSpans> terms;
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      // suits_int4() has seen that the type is fp16, or the upper bits of an fp32.
+      const uint32_t stored = next_scales_[span];
+      terms.scales[span] =
+          is_half_ ? __half2float(__ushort_as_half(stored)) : bit_cast<float>(stored << padding_);
+    }
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const uint32_t first = next_zero_points_[i];
+      terms.zero_points[i] =
+          kSpans == 1 ? first : __byte_perm(first, next_zero_points_[(i + kPairs) % kSpans], 0x5410);
+    }
+    return terms;
   }
+
+  __device__ __forceinline__ void advance(int chunks) { chunk_ += chunks; }
 
  private:
   const uint8_t* scales_;
   const int8_t* zero_points_;
-  uint32_t bytes_, padding_, shift_, last_;
+  uint32_t bytes_, padding_, chunk_, shift_, last_;
   bool is_half_, has_zero_points_;
+  uint32_t next_scales_[kSpans];
+  int next_zero_points_[kSpans] = {};
+};
+
+// This one takes blocks of 32 that come in aligned fours, with one load for a step.
+template <class Scale>
+class ScaleVectors {
+ public:
+  static constexpr int kSpans = kStepChunks;
+
+  __device__ __forceinline__ ScaleVectors(const Operands& op, const TileOrigin& tile, int row) {
+    const Quantized w = op.problem.w.matrix(tile.matrix);
+    const int64_t first = first_block(op, tile, row) + first_chunk(op);
+    scales_ = static_cast<const Scale*>(w.scale) + first;
+    has_zero_points_ = w.layout.has_zero_point;
+    // Without zero points it is never read, but must be an address that can advance.
+    zero_points_ = (has_zero_points_ ? w.zero_point : static_cast<const int8_t*>(w.scale)) + first;
+  }
+
+  __device__ __forceinline__ void fetch(int ahead) {
+    next_scales_ = __ldg(reinterpret_cast<const Vector*>(scales_ + ahead));
+    if (has_zero_points_) next_zero_points_ = __ldg(reinterpret_cast<const uint32_t*>(zero_points_ + ahead));
+  }
+
+  __device__ __forceinline__ RowTerms<kSpans> terms() const {
+    const Vector& v = next_scales_;
+    const uint32_t z = next_zero_points_;
+    if constexpr (sizeof(Scale) == 4) {
+      return {{v.x, v.y, v.z, v.w}, {z, z >> 8}};
+    } else {
+      return {{value(v.x, false), value(v.x, true), value(v.y, false), value(v.y, true)}, {z, z >> 8}};
+    }
+  }
+
+  __device__ __forceinline__ void advance(int chunks) { scales_ += chunks, zero_points_ += chunks; }
+
+ private:
+  using Vector = std::conditional_t<sizeof(Scale) == 4, float4, uint2>;
+
+  static __device__ __forceinline__ float value(uint32_t pair, bool high) {
+    return std::is_same_v<Scale, __half> ? __half2float(__ushort_as_half(high ? pair >> 16 : pair))
+                                         : bit_cast<float>(high ? pair & 0xFFFF0000u : pair << 16);
+  }
+
+  const Scale* scales_;
+  const int8_t* zero_points_;
+  bool has_zero_points_;
+  Vector next_scales_;
+  uint32_t next_zero_points_ = 0;
+};
+
+// Aligned so that it moves in as few accesses as can be.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Array {
+  T at[N];
 };
 
 constexpr int stage_vectors(int x_rows) { return kWRows * kStepChunks + x_rows * kXRowVectors; }
@@ -98,18 +185,18 @@ constexpr int stages_for(int x_rows) {
   return std::min<int>(4, kSharedForTwo / (16 * stage_vectors(x_rows)));
 }
 
-// A span is kSpanChunks chunks.
-template <class T, int kXRows, int kSpanChunks>
+template <class T, int kXRows, class RowScales>
 __global__ void __launch_bounds__(kThreads, int4_resident(kXRows))
     gemm_int4_kernel(const __grid_constant__ Operands op) {
   using Codes = Nibbles<T>;
-  constexpr int kGroups = kXRows / 8, kSpans = kStepChunks / kSpanChunks;
+  constexpr int kGroups = kXRows / 8, kSpans = RowScales::kSpans, kSpanChunks = kStepChunks / kSpans;
   constexpr int kStageBytes = 16 * stage_vectors(kXRows), kStages = stages_for(kXRows),
                 kXStart = stage_vectors(0);
   const int lane = threadIdx.x % kWarpSize;
   const TileOrigin tile(op, {kXRows, kWRows});
   if (tile.x_rows == 0) return;
-  const uint32_t begin = first_chunk(op), end = pinned(end_chunk(op));
+  const uint32_t begin = first_chunk(op);
+  int left = pinned(end_chunk(op) - begin);  // In chunks.
   // Addresses as numbers, and pitches in bytes, leave the loop with next to no arithmetic for them.
   const uint32_t ring = ptx::shared_address(shared_memory<uint4>());
   constexpr uint32_t kBandBytes = 16 * kThreads;  // Of 32 rows of w, or 8 of x.
@@ -124,87 +211,96 @@ __global__ void __launch_bounds__(kThreads, int4_resident(kXRows))
   const int x_row = threadIdx.x / kXRowVectors, x_vector = threadIdx.x % kXRowVectors;
   const uint4* w_sources[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) w_sources[i] = reinterpret_cast<const uint4*>(tile.w_data(op, w_row + 32 * i));
-  const auto* x_source = reinterpret_cast<const uint4*>(tile.x_data(op, x_row));
+  for (int i = 0; i < 4; ++i)
+    w_sources[i] = reinterpret_cast<const uint4*>(tile.w_data(op, w_row + 32 * i)) + begin + w_vector;
+  const uint4* x_source = reinterpret_cast<const uint4*>(tile.x_data(op, x_row)) + 4 * begin + x_vector;
   const uint32_t x_band = op.x.pitch / 2;  // In vectors.
-  const int x_rows_left = tile.x_rows - x_row;
-  const auto start_copies = [&](uint32_t first, uint32_t stage) {
-    if (first < end) {
-      // Past the end x is zero, so any codes will do.
-      const uint32_t chunk = min_of(first + w_vector, end - 1), vector = 4 * first + x_vector;
+  const int x_rows_left = pinned(tile.x_rows - x_row);
+  int w_left = pinned(left - w_vector), x_left = pinned(x_rows_left > 0 ? left - x_vector / 4 : 0);
+  const uint32_t w_copy = pinned(16 * swizzled(w_row, w_vector)), x_copy = pinned(x_place(x_row, x_vector));
+  // For the step that begins `ahead` chunks from here. Past the end, both operands are zero.
+  const auto start_copies = [&](int ahead, uint32_t stage) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        ptx::copy_async(stage + 16 * swizzled(w_row, w_vector) + i * kBandBytes, w_sources[i] + chunk, true);
+    for (int i = 0; i < 4; ++i)
+      ptx::copy_async(stage + w_copy + i * kBandBytes, w_sources[i] + ahead, ahead < w_left);
 #pragma unroll
-      for (int i = 0; i < kGroups; ++i) {
-        const bool exists = vector < 4 * end && 8 * i < x_rows_left;
-        ptx::copy_async(stage + x_place(x_row, x_vector) + i * kBandBytes,
-                        x_source + (exists ? vector + i * x_band : 0), exists);
-      }
-    }
-    ptx::commit_copies();  // Empty groups too, so that the count of pending ones means the same to the end.
+    for (int i = 0; i < kGroups; ++i)
+      ptx::copy_async(stage + x_copy + i * kBandBytes, x_source + i * x_band + 4 * ahead,
+                      ahead < x_left && (i == 0 || 8 * i < x_rows_left));
+    ptx::commit_copies();
   };
 #pragma unroll 1
-  for (int i = 0; i < kStages - 1; ++i) start_copies(begin + i * kStepChunks, ring + i * kStageBytes);
+  for (int i = 0; i < kStages - 1; ++i) start_copies(i * kStepChunks, ring + i * kStageBytes);
 
-  // A thread fetches those of its own row a step ahead, and shuffles hand them out.
-  const RowScales row_scales(op, tile);
-  RowScales::Stored next[kSpans];
-  const auto fetch_scales = [&](uint32_t first) {
-#pragma unroll
-    for (int span = 0; span < kSpans; ++span) next[span] = row_scales.fetch(first + span * kSpanChunks);
+  // The lanes of a quad hold sums of the same four rows of w, and each reads the scales of one.
+  RowScales row_scales(op, tile, threadIdx.x - lane + lane / 4 + lane % 4 * 8);
+  if (left > 0) row_scales.fetch(0);
+  // They exchange them through their warp's rows of w in the stage that it has just finished. No other warp
+  // reads those, and its last mma has waited for its own reads.
+  constexpr int kPairs = RowTerms<kSpans>::kPairs;
+  using SpanScales = Array<float, kSpans>;
+  using SpanOffsets = Array<uint32_t, kPairs>;
+  const uint32_t warp_rows = 16 * swizzled(threadIdx.x - lane, 0);
+  const auto place = [&](int owner, bool of_offsets) {
+    return pinned(warp_rows + (of_offsets ? kWarpSize * sizeof(SpanScales) + owner * sizeof(SpanOffsets)
+                                          : owner * sizeof(SpanScales)));
   };
-  if (begin < end) fetch_scales(begin);
+  const uint32_t own_scales = place(lane, false), own_offsets = place(lane, true);
+  const uint32_t quad_scales = place(lane & ~3, false), quad_offsets = place(lane & ~3, true);
 
   // Where in a stage the lane reads each chunk.
   uint32_t w_places[kStepChunks], x_places[kStepChunks];
 #pragma unroll
   for (int j = 0; j < kStepChunks; ++j) {
     w_places[j] = pinned(16 * swizzled(threadIdx.x, j));
-    x_places[j] = pinned(x_place(lane / 4, 4 * j + lane % 4));
+    x_places[j] = j < 2 ? pinned(x_place(lane / 4, 4 * j + lane % 4)) : x_places[j - 2] + 128;
   }
   const Codes codes;
 
   float sums[2][kGroups][4] = {};
   // Multiplies the step in `stage`, and starts to fill the last one's stage.
-  const auto step = [&](uint32_t first, uint32_t stage, uint32_t last_stage) {
-    float own_scales[kSpans];
-    uint32_t own_offsets[kSpans];
+  const auto step = [&](int ahead, uint32_t stage, uint32_t last_stage) {
+    const RowTerms<kSpans> terms = row_scales.terms();
+    SpanScales row;
+    SpanOffsets row_offsets;
 #pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
-      own_scales[span] = row_scales.value(next[span].scale) * (1 / Codes::kUnit);
-      own_offsets[span] = Codes::offset(next[span].zero_point);
-    }
-    fetch_scales(first + kStepChunks);
-    ptx::wait_copies<kStages - 2>();
-    __syncthreads();  // This step has arrived, and the last one's stage is free.
-    start_copies(first + (kStages - 1) * kStepChunks, last_stage);
+    for (int i = 0; i < kSpans; ++i) row.at[i] = terms.scales[i] * (1 / Codes::kUnit);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) row_offsets.at[i] = codes.offsets(terms.zero_points[i]);
+    ptx::shared_at<SpanScales>(last_stage + own_scales) = row;
+    ptx::shared_at<SpanOffsets>(last_stage + own_offsets) = row_offsets;
+    if (ahead + kStepChunks < left) row_scales.fetch(ahead + kStepChunks);
+    __syncwarp();
+    const auto scales = ptx::shared_at<Array<SpanScales, 4>>(last_stage + quad_scales);
+    const auto offsets = ptx::shared_at<Array<SpanOffsets, 4>>(last_stage + quad_offsets);
 
-    // With 64 rows and this loop unrolled, ptxas would run so far ahead that it spills.
-    constexpr bool kRolled = kXRows == 64 && kSpans > 1;
-    [[maybe_unused]] constexpr int kUnrolled = kRolled ? 1 : kSpans;
-#pragma unroll kUnrolled
+    // A thread pairs the values of x that it copied as the codes are paired, once for all four warps.
+    ptx::wait_copies<kStages - 2>();
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      uint4& values = ptx::shared_at<uint4>(stage + x_copy + group * kBandBytes);
+      const uint4 v = values;
+      values = {__byte_perm(v.x, v.z, 0x5410), __byte_perm(v.x, v.z, 0x7632), __byte_perm(v.y, v.w, 0x5410),
+                __byte_perm(v.y, v.w, 0x7632)};
+    }
+    __syncthreads();  // This step is ready, and the last one's stage is free.
+    start_copies(ahead + (kStages - 1) * kStepChunks, last_stage);
+
+#pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      float scales[4];
-      uint32_t offsets[4];
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        scales[r] = __shfl_sync(kFullWarp, own_scales[0], lane / 4 + 8 * r);
-        offsets[r] = __shfl_sync(kFullWarp, own_offsets[0], lane / 4 + 8 * r);
-      }
-#pragma unroll
-      for (int i = 1; i < kSpans; ++i) own_scales[i - 1] = own_scales[i], own_offsets[i - 1] = own_offsets[i];
+      // Besides saving work at the end, the branch keeps ptxas from running so far ahead that it spills.
+      if (kXRows == 64 && span > 0 && ahead + span * kSpanChunks >= left) break;
       // For each chunk and each 16 rows of w, the `a` of two instructions.
       uint32_t a[kSpanChunks][2][2][4];
 #pragma unroll
       for (int j = 0; j < kSpanChunks; ++j) {
         uint32_t words[4];
-        ptx::load_matrices(words,
-                           stage + (kRolled ? w_places[0] ^ 16 * span : w_places[span * kSpanChunks + j]));
+        ptx::load_matrices(words, stage + w_places[span * kSpanChunks + j]);
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           const int r = i / 4, code = i % 4;
-          a[j][r / 2][code / 2][code % 2 * 2 + r % 2] = codes.pair(words[r], code, offsets[r]);
+          a[j][r / 2][code / 2][code % 2 * 2 + r % 2] =
+              codes.pair(words[r], code, ptx::half_twice(offsets.at[r].at[span % kPairs], span >= kPairs));
         }
       }
 #pragma unroll
@@ -213,62 +309,83 @@ __global__ void __launch_bounds__(kThreads, int4_resident(kXRows))
         float fresh[2][4] = {};
 #pragma unroll
         for (int j = 0; j < kSpanChunks; ++j) {
-          // The lane's eight values of x, paired as the codes are.
-          const uint32_t place = kRolled ? x_places[0] ^ 64 * span : x_places[span * kSpanChunks + j];
-          const uint4 v = ptx::load_shared_vector(stage + place + group * kBandBytes);
-          const uint32_t b[2][2] = {{__byte_perm(v.x, v.z, 0x5410), __byte_perm(v.x, v.z, 0x7632)},
-                                    {__byte_perm(v.y, v.w, 0x5410), __byte_perm(v.y, v.w, 0x7632)}};
+          const uint4 v =
+              ptx::shared_at<uint4>(stage + x_places[span * kSpanChunks + j] + group * kBandBytes);
+          const uint32_t b[2][2] = {{v.x, v.y}, {v.z, v.w}};
 #pragma unroll
           for (int i = 0; i < 4; ++i) Codes::multiply(fresh[i % 2], a[j][i % 2][i / 2], b[i / 2]);
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           float& sum = sums[i / 4][group][i % 4];
-          sum = fmaf(fresh[i / 4][i % 4], scales[i / 2], sum);
+          sum = fmaf(fresh[i / 4][i % 4], scales.at[i / 2].at[span], sum);
         }
       }
     }
   };
 
-  // With the fewest rows every instruction counts, and a turn of the whole ring makes each address a
-  // constant.
-  constexpr int kTurn = kXRows == 8 && kSpans == 1 ? kStages : 1;
+  // With few rows every instruction counts, and a turn of the whole ring makes each address a constant.
+  // Blocks of 32 that come one at a time are too rare to be worth the time that takes to compile.
+  constexpr int kTurn = kXRows <= 16 && !std::is_same_v<RowScales, AnyScales<4>> ? kStages : 1;
   const auto stage_of = [&](uint32_t index) { return ring + index % kStages * kStageBytes; };
 #pragma unroll 1
-  for (uint32_t first = begin, index = 0; first < end; index = (index + kTurn) % kStages) {
+  for (uint32_t index = 0; left > 0; index = (index + kTurn) % kStages) {
 #pragma unroll
-    for (int i = 0; i < kTurn && first < end; ++i, first += kStepChunks)
-      step(first, stage_of(index + i), stage_of(index + i + kStages - 1));
+    for (int i = 0; i < kTurn && (i == 0 || i * kStepChunks < left); ++i)
+      step(i * kStepChunks, stage_of(index + i), stage_of(index + i + kStages - 1));
+    constexpr int kChunks = kTurn * kStepChunks;
+#pragma unroll
+    for (const uint4*& source : w_sources) source += kChunks;
+    x_source += 4 * kChunks;
+    row_scales.advance(kChunks);
+    left -= kChunks, w_left -= kChunks, x_left -= kChunks;
   }
 
-  __syncthreads();  // The ring is free.
+  ptx::wait_copies<0>();  // Zeros are still on their way.
+  __syncthreads();        // The ring is free.
   store_warp_tile(op, sums, TileOrigin(op, {kXRows, kWRows}), 0, threadIdx.x - lane);
 }
 
-template <class T, int kSpanChunks, int kIndex = 0>
-void launch_tile(const Operands& op, const Device& device) {
-  constexpr int kXRows = kInt4Tiles[kIndex].x_rows;
-  if constexpr (kIndex + 1 < std::size(kInt4Tiles)) {
-    if (op.plan.tile.x_rows != kXRows) return launch_tile<T, kSpanChunks, kIndex + 1>(op, device);
-  }
+template <class T, int kXRows, class RowScales>
+void launch_kernel(const Operands& op, const Device& device) {
   constexpr size_t kShared = 16 * stages_for(kXRows) * stage_vectors(kXRows);
   static_assert(stages_for(kXRows) >= 2 && kShared >= kThreads / kWarpSize * kStashWords * 4);
-  launch("gemm_int4", gemm_int4_kernel<T, kXRows, kSpanChunks>, block_for_each_tile(op, kThreads, kShared),
+  launch("gemm_int4", gemm_int4_kernel<T, kXRows, RowScales>, block_for_each_tile(op, kThreads, kShared),
          device, op);
 }
 
-template <class T>
-void launch_span(const Operands& op, const Device& device) {
-  const Layout& w = op.problem.w.layout;
-  !is_blocked(w) || w.block_cols % (32 * kStepChunks) == 0 ? launch_tile<T, kStepChunks>(op, device)
-                                                           : launch_tile<T, 1>(op, device);
+bool has_scale_vectors(const Quantized& w) {
+  return w.layout.block_cols == 32 && w.layout.col_blocks % 4 == 0 &&
+         is_aligned(w.scale, 4 * w.layout.scale.bytes()) && is_aligned(w.zero_point, 4);
+}
+
+template <class T, int kIndex = 0>
+void launch_tile(const Operands& op, const Device& device) {
+  constexpr int kXRows = kInt4Tiles[kIndex].x_rows;
+  if constexpr (kIndex + 1 < std::size(kInt4Tiles)) {
+    if (op.plan.tile.x_rows != kXRows) return launch_tile<T, kIndex + 1>(op, device);
+  }
+  const Quantized& w = op.problem.w;
+  if (!is_blocked(w.layout) || w.layout.block_cols >= 128)
+    return launch_kernel<T, kXRows, AnyScales<1>>(op, device);
+  // With more rows than these, a reader would save too little to be worth compiling.
+  if constexpr (kXRows <= 16) {
+    if (w.layout.block_cols == 64) return launch_kernel<T, kXRows, AnyScales<2>>(op, device);
+    if (has_scale_vectors(w)) {
+      if (w.layout.scale == kFp16Scale) return launch_kernel<T, kXRows, ScaleVectors<__half>>(op, device);
+      if (w.layout.scale.bytes() == 2)
+        return launch_kernel<T, kXRows, ScaleVectors<__nv_bfloat16>>(op, device);
+      if constexpr (kXRows == 8) return launch_kernel<T, kXRows, ScaleVectors<float>>(op, device);
+    }
+  }
+  launch_kernel<T, kXRows, AnyScales<4>>(op, device);
 }
 
 }  // namespace
 
 void run_gemm_int4(const Operands& op, const Device& device) {
   const bool half = op.plan.x == PackAs::none && op.problem.x_dense.dtype == DType::float16;
-  half ? launch_span<__half>(op, device) : launch_span<__nv_bfloat16>(op, device);
+  half ? launch_tile<__half>(op, device) : launch_tile<__nv_bfloat16>(op, device);
 }
 
 }  // namespace qk::cuda

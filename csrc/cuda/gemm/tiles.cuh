@@ -11,6 +11,17 @@ namespace qk::cuda {
 // The driver keeps 1 KB for each.
 constexpr size_t kSharedForTwo = 49 * 1024, kSharedForOne = 99 * 1024;
 
+// The value, out of ptxas's sight. It would compute a cheap one again in every turn of a loop, to save a
+// register. The whole warp must call it.
+__device__ __forceinline__ uint32_t pinned(uint32_t value) {
+  return __shfl_sync(kFullWarp, value, threadIdx.x % kWarpSize);
+}
+
+__device__ __forceinline__ const uint8_t* pinned(const uint8_t* pointer) {
+  return reinterpret_cast<const uint8_t*>(
+      __shfl_sync(kFullWarp, reinterpret_cast<uintptr_t>(pointer), threadIdx.x % kWarpSize));
+}
+
 // Blocks that run together cover a band of 8 tiles of x, so they share rows in L2.
 struct TileOrigin {
   int64_t x_row, w_row;

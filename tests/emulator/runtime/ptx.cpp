@@ -207,23 +207,19 @@ uint32_t shared_address(const void* shared) {
   return kSharedBase + static_cast<uint32_t>(static_cast<const uint8_t*>(shared) - shared_memory<uint8_t>());
 }
 
-static uint8_t* at_address(uint32_t address, size_t bytes) {
+uint8_t* at_address(uint32_t address, size_t bytes, size_t alignment) {
   uint8_t* shared = shared_memory<uint8_t>() + (address - kSharedBase);
-  check_shared(shared, bytes, bytes);
+  check_shared(shared, bytes, alignment);
   return shared;
 }
 
-uint32_t load_shared(uint32_t address) { return *reinterpret_cast<const uint32_t*>(at_address(address, 4)); }
-
-uint4 load_shared_vector(uint32_t address) {
-  return *reinterpret_cast<const uint4*>(at_address(address, 16));
-}
+uint32_t load_shared(uint32_t address) { return shared_at<uint32_t>(address); }
 
 void copy_async(uint32_t shared, const void* global, bool valid) {
-  copy_async(at_address(shared, 16), global, valid);
+  copy_async(&shared_at<uint4>(shared), global, valid);
 }
 
-void load_matrices(uint32_t (&out)[4], uint32_t shared) { load_matrices(out, at_address(shared, 16)); }
+void load_matrices(uint32_t (&out)[4], uint32_t shared) { load_matrices(out, &shared_at<uint4>(shared)); }
 
 // It might also have landed at once, so what was there is gone from now on.
 void copy_async(void* shared, const void* global, bool valid) {

@@ -19,7 +19,12 @@ namespace qk::cuda::ptx {
 
 uint32_t shared_address(const void* shared);
 uint32_t load_shared(uint32_t address);
-uint4 load_shared_vector(uint32_t address);
+uint8_t* at_address(uint32_t address, size_t bytes, size_t alignment);
+
+template <class T>
+T& shared_at(uint32_t address) {
+  return *reinterpret_cast<T*>(at_address(address, sizeof(T), alignof(T)));
+}
 
 inline uint4 load_once(const void* global) { return __ldg(static_cast<const uint4*>(global)); }
 
@@ -39,6 +44,7 @@ void load_matrices(uint32_t (&out)[4], uint32_t shared);
 inline uint32_t block_index() { return blockIdx.x; }
 inline uint32_t keep_or_zero(uint32_t value, bool keep) { return keep ? value : 0; }
 inline uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) { return (value & mask) ^ flip; }
+inline uint32_t half_twice(uint32_t word, bool high) { return (high ? word >> 16 : word & 0xFFFF) * 0x10001; }
 uint32_t fma_half2(uint32_t a, uint32_t b, uint32_t c);
 uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t c);
 uint32_t fma_bfloat2(uint32_t a, uint32_t b, uint32_t c);
