@@ -1,8 +1,8 @@
 // The tiled product of operands that the tensor cores take as they are: int8, FP8, or packed bf16.
 //
 // A block owns a square tile. cp.async fills a ring of stages, and ldmatrix feeds mma from them. A stage is
-// one slab, or two for FP8: 64 bytes of the tile's rows of x and then of w. A warp owns 32 rows of w and half
-// of the rows of x.
+// one slab, or two in the small FP8 tile: 64 bytes of the tile's rows of x and then of w. A warp owns 32 rows
+// of w and half of the rows of x.
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/mma.cuh"
 
@@ -11,43 +11,78 @@ namespace {
 
 constexpr int kRowVectors = 4;  // In a slab.
 
+// There ptxas turns FP8 into fp16 for the tensor cores, and the large tile takes all the registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+constexpr bool kConvertsFp8 = true;
+#else
+constexpr bool kConvertsFp8 = false;
+#endif
+
 template <Math kMath, int kRows>
 struct Ring {
-  // An FP8 step is one short sum.
-  static constexpr int kSlabs = Mma<kMath>::kShortSums ? kShortSumTerms / (16 * kRowVectors) : 1;
+  // An FP8 step is one short sum. The large tile has room only for steps of half the most terms.
+  static constexpr int kSlabs =
+      Mma<kMath>::kShortSums && kRows == 64 ? kShortSumTerms / (16 * kRowVectors) : 1;
   static constexpr int kSlabVectors = 2 * kRows * kRowVectors, kStageVectors = kSlabs * kSlabVectors;
-  // Two blocks on a multiprocessor hide each other's barriers, but large short sums need all its registers.
-  static constexpr int kResident = Mma<kMath>::kShortSums && kRows > 64 ? 1 : 2;
-  static constexpr int kBytes = 96 * 1024 / kResident, kStages = kBytes / (16 * kStageVectors);
+  static constexpr int kBytes = 48 * 1024, kStages = kBytes / (16 * kStageVectors);
+  // Two blocks on a multiprocessor hide each other's barriers.
+  static constexpr int kResident = Mma<kMath>::kShortSums && kRows > 64 && kConvertsFp8 ? 1 : 2;
 };
 
-// Brings fp32 block scales into shared memory a stage at a time: thread i serves row i of the stage.
-template <int kRows>
-class BlockScales {
+// The fp32 block scales of one row, one after another, for steps of kTerms columns.
+template <int kTerms>
+class ScaleWalk {
  public:
-  __device__ __forceinline__ void start(const Operands& op, const TileOrigin& tile) {
-    const bool of_x = threadIdx.x < kRows;
-    const Quantized& q = of_x ? op.problem.x : op.problem.w;
-    const int64_t row = min_of((of_x ? tile.x_row : tile.w_row) + threadIdx.x % kRows, q.layout.rows - 1);
-    scales_ = static_cast<const float*>(q.scale) + (of_x ? 0 : tile.matrix * q.layout.blocks()) +
-              (of_x ? op.x : op.w).blocks.at(row, 0);
-    block_steps_ = ceil_div(q.layout.block_cols, kShortSumTerms);
+  __device__ __forceinline__ void start(const Quantized& q, const BlockFinder& blocks, int64_t row,
+                                        uint32_t step) {
+    block_steps_ = ceil_div(q.layout.block_cols, kTerms);
+    const uint32_t block = step / block_steps_;
+    at_ = static_cast<const float*>(q.scale) + blocks.at(min_of(row, q.layout.rows - 1), 0) + block;
+    next_block_ = (block + 1) * block_steps_;
+    scale = __ldg(at_);
   }
 
-  __device__ __forceinline__ void fetch(uint32_t step) { next_ = __ldg(scales_ + step / block_steps_); }
+  // To the step after the last one.
+  __device__ __forceinline__ void advance(uint32_t step) {
+    if (step == next_block_) scale = __ldg(++at_), next_block_ += block_steps_;
+  }
 
-  // Two buffers take turns, so one barrier a step is enough.
-  __device__ __forceinline__ const float* publish(uint32_t step) {
-    float* buffer =
-        shared_memory<float>() + Ring<Math::e4m3_blocks, kRows>::kBytes / 4 + step % 2 * 2 * kRows;
-    buffer[threadIdx.x] = threadIdx.x < kRows ? next_ : next_ * kBlockPrescale;
+  float scale;
+
+ private:
+  const float* at_;
+  uint32_t block_steps_, next_block_;
+};
+
+// Brings in block scales a step ahead. Those of x go through shared memory, where thread i serves row i of
+// the tile. Of w, a lane serves its own row of the warp's.
+template <int kRows>
+class BlockScales {
+  using Shape = Ring<Math::e4m3_blocks, kRows>;
+
+ public:
+  static constexpr int kSharedBytes = 2 * kRows * sizeof(float);
+
+  __device__ __forceinline__ void start(const Operands& op, const TileOrigin& tile, int w_row,
+                                        uint32_t step) {
+    x_.start(op.problem.x, op.x.blocks, tile.x_row + threadIdx.x % kRows, step);
+    w_.start(op.problem.w.matrix(tile.matrix), op.w.blocks, tile.w_row + w_row, step);
+  }
+
+  __device__ __forceinline__ void advance(uint32_t step) { x_.advance(step), w_.advance(step); }
+
+  // Returns the scales of x, which a barrier must follow. Two buffers take turns, so one a step is enough.
+  __device__ __forceinline__ const float* publish(uint32_t step, float (&of_w)[4]) const {
+    float* buffer = shared_memory<float>() + Shape::kBytes / 4 + step % 2 * kRows;
+    if (threadIdx.x < kRows) buffer[threadIdx.x] = x_.scale;
+#pragma unroll
+    for (int r = 0; r < 4; ++r)
+      of_w[r] = __shfl_sync(kFullWarp, w_.scale * kBlockPrescale, threadIdx.x % kWarpSize / 4 + 8 * r);
     return buffer;
   }
 
  private:
-  const float* scales_;
-  uint32_t block_steps_;
-  float next_;
+  ScaleWalk<16 * kRowVectors * Shape::kSlabs> x_, w_;
 };
 
 template <Math kMath, int kRows>
@@ -92,20 +127,18 @@ __global__ void __launch_bounds__(2 * kRows, Ring<kMath, kRows>::kResident)
 #pragma unroll 1
   for (int i = 0; i < kStages - 1; ++i) start_copies(first_step + i);
   BlockScales<kRows> block_scales;
-  if (kBlocks && first_step < steps) {
-    block_scales.start(op, tile);
-    block_scales.fetch(first_step);
-  }
+  if (kBlocks && first_step < steps) block_scales.start(op, tile, warp_w + lane, first_step);
 
   const int own_rows = tile.x_rows - warp_x;
   typename Core::Accumulator sums[2][kGroups][4] = {};
 #pragma unroll 1
   for (uint32_t step = first_step; step < steps; ++step) {
-    const float* scales = kBlocks ? block_scales.publish(step) : nullptr;
+    float w_scales[4];
+    const float* x_scales = kBlocks ? block_scales.publish(step, w_scales) : nullptr;
     ptx::wait_copies<kStages - 2>();
     __syncthreads();  // This step has arrived, and the last one's stage is free.
     start_copies(step + kStages - 1);
-    if (kBlocks && step + 1 < steps) block_scales.fetch(step + 1);
+    if (kBlocks && step + 1 < steps) block_scales.advance(step + 1);
 
     const uint4* stage = stage_of(step);
     uint32_t a[kSlabs][2][2][4];
@@ -135,9 +168,8 @@ __global__ void __launch_bounds__(2 * kRows, Ring<kMath, kRows>::kResident)
           for (int i = 0; i < 4; ++i) {
             float& sum = sums[t][group][i];
             if constexpr (kBlocks) {
-              const float x_scale = scales[warp_x + 8 * group + lane % 4 * 2 + i % 2];
-              const float w_scale = scales[kRows + warp_w + 16 * t + lane / 4 + i / 2 * 8];
-              sum = fmaf(fresh[i], x_scale * w_scale, sum);
+              const float x_scale = x_scales[warp_x + 8 * group + lane % 4 * 2 + i % 2];
+              sum = fmaf(fresh[i], x_scale * w_scales[2 * t + i / 2], sum);
             } else {
               sum += fresh[i];
             }
@@ -159,8 +191,9 @@ void launch_tile(const Operands& op, const Device& device) {
   static_assert(kTile.x_rows == kTile.w_rows);
   using Shape = Ring<kMath, kTile.x_rows>;
   constexpr int kThreads = 2 * kTile.x_rows;
-  constexpr size_t kShared = Shape::kBytes + (kMath == Math::e4m3_blocks ? 2 * kThreads * sizeof(float) : 0);
-  static_assert(kShared <= (Shape::kResident == 2 ? kSharedForTwo : kSharedForOne));
+  constexpr size_t kShared =
+      Shape::kBytes + (kMath == Math::e4m3_blocks ? BlockScales<kTile.x_rows>::kSharedBytes : 0);
+  static_assert(kShared <= kSharedForTwo);
   launch("gemm", gemm_kernel<kMath, kTile.x_rows>, block_for_each_tile(op, kThreads, kShared), device, op);
 }
 
