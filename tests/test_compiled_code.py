@@ -171,14 +171,14 @@ def test_gemv_leaves_issue_slots_free(binary, bits, scales, limit):
 @pytest.mark.parametrize(
     ("scales", "rows", "limit"),
     [
-        ("AnyScalesILi1", 8, 3.7),  # Blocks of 128 or more.
+        ("AnyScalesILi1", 8, 3.6),  # Blocks of 128 or more.
         ("AnyScalesILi2", 8, 4),  # Of 64.
         ("ScaleVectors", 8, 4),  # Of 32.
-        ("AnyScalesILi4", 8, 5.3),  # Of 32, ragged or unaligned.
-        ("AnyScalesILi1", 16, 4.3),
-        ("AnyScalesILi2", 16, 4.8),
+        ("AnyScalesILi4", 8, 5.2),  # Of 32, ragged or unaligned.
+        ("AnyScalesILi1", 16, 4.2),
+        ("AnyScalesILi2", 16, 4.7),
         ("ScaleVectors", 16, 5),
-        ("AnyScalesILi4", 16, 6.3),
+        ("AnyScalesILi4", 16, 6.2),
     ],
 )
 def test_4_bit_integers_take_few_instructions(binary, scales, rows, limit):

@@ -142,6 +142,13 @@ struct Decoder {
         code_offsets_[r] = row * static_cast<uint32_t>(w_.pitch);
         scale_offsets_[r] = blocked_ ? w_.blocks.at(tile_row + row, 0) - first_scale : row;
       }
+      // For sm_120, nvcc 12.8 would keep what these are made of instead, in 64 bits each, and spill.
+      if (compiled_arch() >= 120) {
+        codes_ = pinned(codes_);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r)
+          code_offsets_[r] = pinned(code_offsets_[r]), scale_offsets_[r] = pinned(scale_offsets_[r]);
+      }
     }
 
     __device__ __forceinline__ void fetch(uint32_t chunk, Chunks& to) const {
