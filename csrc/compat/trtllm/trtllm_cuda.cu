@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kMaxFusedThreads, 2)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxFusedThreads)
+__global__ void __launch_bounds__(kMaxFusedThreads, 2)
     trtllm_rows_general(const __grid_constant__ RowCast p, const __grid_constant__ FusedCast norm,
                         float* kept) {
   const ElementPieces pieces{p.cols, kept + blockIdx.x * p.cols, kDTypeOf<T>};

@@ -60,14 +60,19 @@ __device__ __forceinline__ T* shared_memory() {
   return reinterpret_cast<T*>(block_shared_memory);
 }
 
+// For launch bounds, which must be constants. It is 0 in host code and in the emulator.
+#ifdef __CUDA_ARCH__
+constexpr int kCompiledArch = __CUDA_ARCH__ / 10;
+#else
+constexpr int kCompiledArch = 0;
+#endif
+
 // DeviceInfo::arch for device code: a constant on a GPU, and the chosen one in the emulator.
 __device__ __forceinline__ int compiled_arch() {
-#if defined(QK_EMULATED)
+#ifdef QK_EMULATED
   return emulator::arch();
-#elif defined(__CUDA_ARCH__)
-  return __CUDA_ARCH__ / 10;
 #else
-  return 0;
+  return kCompiledArch;
 #endif
 }
 

@@ -12,11 +12,7 @@ namespace {
 constexpr int kRowVectors = 4;  // In a slab.
 
 // There ptxas turns FP8 into fp16 for the tensor cores, and the large tile takes all the registers.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
-constexpr bool kConvertsFp8 = true;
-#else
-constexpr bool kConvertsFp8 = false;
-#endif
+constexpr bool kConvertsFp8 = kCompiledArch >= 90 && kCompiledArch < 120;
 
 template <Math kMath, int kRows>
 struct Ring {

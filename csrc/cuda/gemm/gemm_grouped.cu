@@ -111,8 +111,10 @@ __device__ __forceinline__ Accumulator multiply(const Groups& groups, const Quan
   return own;
 }
 
+// For Blackwell the registers of two blocks would make it spill.
 template <class Accumulator>
-__global__ void __launch_bounds__(kThreads) gemm_grouped_kernel(const __grid_constant__ Groups groups) {
+__global__ void __launch_bounds__(kThreads, kCompiledArch >= 100 ? 1 : 2)
+    gemm_grouped_kernel(const __grid_constant__ Groups groups) {
   const Product& p = groups.problem.all;
   const int lane = threadIdx.x % kWarpSize, row = lane / kWarpRows;
   // Blocks that run together share their rows of w.

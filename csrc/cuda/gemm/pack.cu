@@ -44,7 +44,7 @@ __device__ __forceinline__ void store_values(const Pack& pack, int64_t row, int6
 }
 
 // A block writes one row.
-__global__ void __launch_bounds__(1024) pack_values_kernel(const __grid_constant__ Pack pack) {
+__global__ void __launch_bounds__(1024, 1) pack_values_kernel(const __grid_constant__ Pack pack) {
   const int64_t row = blockIdx.x;
   float* table = shared_memory<float>();
   float scale = 1.0f;

@@ -20,7 +20,7 @@ __device__ __forceinline__ bool has_sign(const Operand& operand, const Layout& l
 }
 
 // Everything, if an NVFP4 scale is negative.
-__global__ void __launch_bounds__(kThreads) redo_signed_kernel(const __grid_constant__ Operands op) {
+__global__ void __launch_bounds__(kThreads, 1) redo_signed_kernel(const __grid_constant__ Operands op) {
   const Product& p = op.problem;
   if (!__syncthreads_or(has_sign(op.x, p.x.layout) | has_sign(op.w, p.w.layout))) return;
 #pragma unroll 1
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads) redo_signed_kernel(const __grid_cons
 
 // A warp has one row of w, and redoes its results if a scale is so large that dequantizing to fp16 may have
 // saturated. A code is at most 255 from its zero point.
-__global__ void __launch_bounds__(kThreads) redo_saturated_kernel(const __grid_constant__ Operands op) {
+__global__ void __launch_bounds__(kThreads, 1) redo_saturated_kernel(const __grid_constant__ Operands op) {
   constexpr float kLargestSafeScale = finite_max(DType::float16) / 255;
   const Product& p = op.problem;
   const int lane = threadIdx.x % kWarpSize;
