@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kGemvRows = kGemvTiles[1].x_rows;
 
-// A decoder keeps 32-bit offsets within a tile of up to 256 rows.
+// A decoder keeps 32-bit offsets within a tile of up to 128 rows.
 constexpr int64_t kDecodeColsLimit = 1 << 24;
 
 // The limits of decoding w to scratch for cuBLAS follow from data sheets. It moves 2.5 bytes for each weight,
@@ -22,8 +22,7 @@ constexpr int64_t kCublasSumsCols = 1024;
 // For w, and again for the sums. That is room for the largest layers of a 70B Llama, but not for its head.
 constexpr int64_t kCublasScratchBytes = 512 << 20;
 
-// With a shorter stretch of k, a block would spend its time on starting and on its partial sums. The widest
-// tile has as many weights in half of it.
+// With a shorter stretch of k, a block would spend its time on starting and on its partial sums.
 constexpr int64_t kLeastSplitCols = 256;
 
 PackAs pack_codes_as(const Quantized& q, int chunk) {
@@ -258,8 +257,7 @@ int64_t x_tiles_of(int64_t packed_rows, int64_t groups, int tile_rows) {
 // blocks as run at once.
 void split_k(Plan& plan, int64_t k, int64_t tiles, int warps, int resident, int multiprocessors) {
   if (10 * tiles * warps >= 9 * 8 * multiprocessors || k == 0) return;
-  const int64_t least = plan.tile.w_rows > 128 ? kLeastSplitCols / 2 : kLeastSplitCols;
-  const int64_t splits = std::min(resident * multiprocessors / tiles, k / least);
+  const int64_t splits = std::min(resident * multiprocessors / tiles, k / kLeastSplitCols);
   if (splits <= 1) return;
   const int step_chunks = plan.math == Math::decode || plan.math == Math::int4 ? 4 : 8;
   plan.split_chunks = round_up(ceil_div(plan.chunks, splits), step_chunks);
@@ -303,8 +301,8 @@ Plan plan_product(const Product& p, int64_t groups, const Target& target) {
     const bool worthwhile = expected <= sizes[0].x_rows || 4 * tiles(sizes[1]) >= 3 * target.multiprocessors;
     const bool large = exists && rows > sizes[0].x_rows && worthwhile;
     plan.tile = sizes[large];
-    warps = large ? 8 : 4;
-    resident = large ? 1 : 2;
+    warps = large && plan.math != Math::decode ? 8 : 4;
+    resident = 8 / warps;  // Enough for eight warps, though a second block of eight may fit.
   }
   plan.x_tiles = x_tiles_of(packing * p.m, groups, plan.tile.x_rows);
   split_k(plan, p.k, tiles(plan.tile), warps, resident, target.multiprocessors);

@@ -107,7 +107,7 @@ constexpr bool uses_library(const Plan& plan) {
 // Each kernel's tiles, smallest first.
 constexpr Tile kGemvTiles[] = {{8, 32}, {16, 64}};
 constexpr Tile kGemmTiles[] = {{64, 64}, {128, 128}};
-constexpr Tile kDecodeTiles[] = {{64, 128}, {128, 256}};
+constexpr Tile kDecodeTiles[] = {{64, 128}, {128, 128}};
 constexpr Tile kInt4Tiles[] = {{8, 128}, {16, 128}, {32, 128}, {64, 128}};
 constexpr Tile kCutlassFewRowsTile = {64, 32};
 

@@ -9,7 +9,7 @@ namespace qk::cuda {
 
 // The most shared memory that lets two blocks onto a multiprocessor with 100 KB (sm_86, sm_89 and sm_120).
 // The driver keeps 1 KB for each.
-constexpr size_t kSharedForTwo = 49 * 1024, kSharedForOne = 99 * 1024;
+constexpr size_t kSharedForTwo = 49 * 1024;
 
 // The value, out of ptxas's sight. It would compute a cheap one again in every turn of a loop, to save a
 // register. The whole warp must call it.
