@@ -1,4 +1,4 @@
-"""Reads the SASS of the built extension: the instructions we meant are there, and no hot kernel spills."""
+"""Reads the SASS of the built extension: the instructions we meant are there, and no kernel spills."""
 
 import dataclasses
 import os
@@ -18,7 +18,6 @@ pytestmark = pytest.mark.slow
 GEMV, GEMM, GEMM_DECODE = "11gemv_kernel", "11gemm_kernel", "18gemm_decode_kernel"
 INT4, CUTLASS = "16gemm_int4_kernel", "14cutlass_kernel"
 MMA_SYNC = f"({GEMV}|{GEMM}|{GEMM_DECODE}|{INT4})"
-BESIDE_PRODUCTS = r"\d(gemm_grouped|add_splits|group_tiles|swizzle_scales|transpose_scales)_kernel"
 VECTOR_CASTS = (
     r"\d(cast_flat|cast_tiled|tensor_maxima|dequantize_vectors|fused_one_pass|fused_staged|hadamard_chunks)I"
 )
@@ -132,19 +131,9 @@ def test_instruction_is_there(binary, pattern, archs, instruction):
     assert [kernel for kernel in kernels if not re.search(instruction, binary.listings[kernel])] == []
 
 
-@pytest.mark.parametrize(
-    ("pattern", "archs"),
-    [
-        ("16attention_splits", None),
-        (MMA_SYNC, [*TUNED, 100, 120]),
-        (BESIDE_PRODUCTS, TUNED),
-        (VECTOR_CASTS, TUNED),
-        (CUTLASS, [90, 100, 120]),
-    ],
-)
-def test_hot_kernels_keep_everything_in_registers(binary, pattern, archs):
-    stacks = {kernel: binary.stacks[kernel] for kernel in binary.kernels(pattern, archs)}
-    assert {kernel: size for kernel, size in stacks.items() if size} == {}
+def test_every_kernel_keeps_everything_in_registers(binary):
+    assert binary.kernels(GEMV)
+    assert {kernel: size for kernel, size in binary.stacks.items() if size} == {}
 
 
 def test_gemv_computes_while_its_loads_are_in_flight(binary):
