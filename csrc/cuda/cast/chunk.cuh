@@ -37,8 +37,12 @@ inline Interleave interleave_of(const Cast& cast) {
   return {cast.values != nullptr && cast.layout.cols % pair == 0 && cast.layout.block_cols % pair == 0};
 }
 
+// From global memory.
 __device__ __forceinline__ RawChunk load_chunk(const void* data, int64_t chunk, Interleave interleave = {}) {
   const uint4* first = static_cast<const uint4*>(data) + interleave.first(chunk);
+#if __CUDA_ARCH__ >= 1000
+  __builtin_assume(__isGlobal(first));  // In some kernels nvcc 13.0 loses track of that.
+#endif
   return {first[0], first[interleave.gap()]};
 }
 
