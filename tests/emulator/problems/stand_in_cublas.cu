@@ -69,8 +69,7 @@ int gemm(cublas::Handle handle, int a_operation, int b_operation, int m, int n, 
         const float sum = dot(&rows[row * k + first], &cols[col * k + first], std::min(stretch, k - first));
         float value = *static_cast<const float*>(alpha) * sum;
         if (kept != 0.0f) value += kept * load_float(c, out, index);
-        store_float(c, out, index,
-                    planted == "wrong" && col == n / 2 && row == m - 1 ? value + 8.0f : value);
+        store_float(c, out, index, planted == "wrong" && col == n / 2 && row == m - 1 ? value + 8.0f : value);
       }
     }
   }
